@@ -1,0 +1,83 @@
+import pytest
+import torch
+from catalogue import BACKENDS, CASES, device_of
+
+import torchkernels as tk
+from torchkernels.testing import check_kernel
+
+DTYPES = [torch.float32, torch.float64]
+
+
+def check(name, backend, dtype, num_dims=3, **options):
+    case = CASES[name]
+    kernel = case.make(num_dims, **options)
+    if "batch_shape" in options:
+        for raw in kernel.parameters():
+            raw.data += 0.1 * torch.rand_like(raw)
+    # The contract allows general-order Matérn 1e-9, and 1e-6 for its derivative in the order.
+    learns_order = any(name.endswith("raw_nu") for name, _ in kernel.named_parameters())
+    tolerances = (1e-9, 1e-6 if learns_order else 1e-9) if case.tabulated and dtype == torch.float64 else None
+    check_kernel(
+        kernel,
+        case.reference,
+        num_dims=num_dims,
+        backend=backend,
+        dtype=dtype,
+        device=device_of(backend),
+        tolerances=tolerances,
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", CASES)
+def test_contract(name, backend, dtype):
+    check(name, backend, dtype)
+
+
+@pytest.mark.parametrize("backend", ["auto", "numba"])
+@pytest.mark.parametrize("name", CASES)
+def test_batched_parameters(name, backend):
+    check(name, backend, torch.float32, batch_shape=torch.Size([2]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "num_dims"),
+    [
+        ("Matern-5/2", 8),
+        ("GammaExponential", 20),
+        ("Polynomial", 9),
+        ("Composite", 7),
+        ("Periodic", 5),
+        ("RBF", 70),
+        ("Exponentiated", 70),
+    ],
+)
+def test_tensor_cores(name, num_dims, dtype, tensor_cores):
+    check(name, "triton", dtype, num_dims, batch_shape=torch.Size([2]))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("name", "num_dims"),
+    [("Laplacian", 14), ("RBF-Linf", 13), ("user-axes", 13), ("Wavelet", 25), ("dynaml.Periodic", 1)],
+)
+def test_other_dimensions(name, num_dims, backend):
+    check(name, backend, torch.float32, num_dims)
+
+
+def test_catalogue_covers_every_exported_kernel():
+    covered = {type(module) for case in CASES.values() for module in case.make(3).modules()}
+    exported = {
+        getattr(module, name)
+        for module in (tk, tk.dynaml, tk.mlkernels)
+        for name in module.__all__
+        if name.endswith("Kernel")
+    }
+    assert exported - covered == {tk.DistanceKernel, tk.DotProductKernel, tk.AxisProductKernel, tk.MultitaskKernel}
+
+
+def test_battery_notices_a_wrong_formula():
+    with pytest.raises(AssertionError, match="off by"):
+        check_kernel(tk.MaternKernel(1.5), CASES["RBF"].reference)

@@ -1,0 +1,1 @@
+"""Evaluates formulas on tiles of point pairs. Nothing here knows a kernel's name."""

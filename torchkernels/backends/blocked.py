@@ -1,0 +1,69 @@
+"""The torch backend: plain torch on blocks small enough to keep memory linear."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .interface import Cotangent, LowRank, Tiles
+from .pairwise import exact_matmul, matrix
+
+
+def block_elements(device: torch.device) -> int:
+    """How many pairs times axes one block may hold."""
+    return 2**21 if device.type == "cpu" else 2**25
+
+
+class BlockedTiles(Tiles):
+    """While autograd is recording, the results are differentiable, and hold on to every block."""
+
+    skips_tiles = False
+
+    def _blocks(self) -> Iterator[tuple[slice, slice, slice]]:
+        batch, n, m = self.shape
+        pairs = max(1, block_elements(self.rows.device) // max(4, self.formula.num_axes))
+        width = min(m, max(math.isqrt(pairs), pairs // n))
+        height = min(n, max(1, pairs // width))
+        depth = max(1, pairs // (height * width))
+        for b in range(0, batch, depth):
+            for i in range(0, n, height):
+                for j in range(0, m, width):
+                    yield slice(b, b + depth), slice(i, i + height), slice(j, j + width)
+
+    def _block(self, b: slice, i: slice, j: slice) -> Tensor:
+        return matrix(self.formula, self.parameters[b], self.rows[b, i], self.columns[b, j])
+
+    def matmul(self, rhs: Tensor) -> Tensor:
+        result = rhs.new_zeros(*self.shape[:2], rhs.shape[-1])
+        for b, i, j in self._blocks():
+            result[b, i] += exact_matmul(self._block(b, i, j), rhs[b, j])
+        return result
+
+    def dense(self) -> Tensor:
+        result = self.rows.new_empty(self.shape)
+        for b, i, j in self._blocks():
+            result[b, i, j] = self._block(b, i, j)
+        return result
+
+    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+        higher_order = torch.is_grad_enabled()
+        totals = [torch.zeros_like(self.parameters), torch.zeros_like(self.rows)]
+        for b, i, j in self._blocks():
+            if isinstance(cotangent, LowRank):
+                weights = exact_matmul(cotangent.left[b, i], cotangent.right[b, j].mT)
+            else:
+                weights = cotangent.matrix[b, i, j]
+                weights = weights + cotangent.matrix[b, j, i].mT if cotangent.symmetrised else weights
+            with torch.enable_grad():
+                inputs = [self.parameters[b], self.rows[b, i]]
+                inputs = [
+                    part if higher_order and part.requires_grad else part.detach().requires_grad_() for part in inputs
+                ]
+                block = matrix(self.formula, *inputs, self.columns[b, j])
+                slopes = torch.autograd.grad(
+                    block, inputs[: 1 + in_rows], weights, create_graph=higher_order, materialize_grads=True
+                )
+            for total, where, slope in zip(totals, [(b,), (b, i)], slopes, strict=False):
+                total[where] += slope
+        return totals[0], totals[1] if in_rows else None

@@ -1,0 +1,116 @@
+"""Runs the CPU's tile loops on torch's number of threads."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..interface import TILE, Cotangent, LowRank, Tiles, ceil_div
+from .jit import compiled, register_shape
+from .loops import POINTERS, SIZES, Variant
+
+# Work is counted in pairs times (axes + right-hand columns + the profile's cost).
+_PROFILE_COST = 16
+_WORK_PER_THREAD = 2**23  # Less does not repay waking a thread.
+_WORK_PER_CALL = 2**31  # Python gets control back this often, so that Ctrl-C is prompt.
+_DENSE_COLUMNS = 4 * TILE
+_MIN_ITEMS = 64
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process: a forked child inherits none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), "torchkernels")
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    # NumPy asks for huge pages, which halves the time to fill a large, fresh matrix.
+    return torch.from_numpy(np.empty(shape, f"float{8 * dtype.itemsize}"))
+
+
+class NumbaTiles(Tiles):
+    def matmul(self, rhs: Tensor) -> Tensor:
+        return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
+
+    def dense(self) -> Tensor:
+        _, n, m = self.shape
+        if m < min(n, TILE // 4):
+            return self._transposed_dense().mT.contiguous()
+        return self._transposed()._transposed_dense()
+
+    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+        arguments: dict[str, Any]
+        if isinstance(cotangent, LowRank):
+            variant = self._variant("low_rank_gradient", in_rows)
+            left, right = (factor.contiguous() for factor in cotangent)
+            arguments = {"left": left, "right": right, "width": left.shape[-1]}
+        else:
+            matrix = cotangent.matrix
+            if not in_rows and matrix.stride(1) > matrix.stride(2) and matrix.shape[2] >= TILE:
+                return self._transposed().gradient(cotangent.transposed(), in_rows)
+            variant = self._variant("stored_gradient", in_rows)
+            arguments = dict(zip(("batch_stride", "row_stride", "column_stride"), matrix.stride(), strict=True))
+            arguments |= {"left": matrix, "symmetrised": int(cotangent.symmetrised)}
+        return self.split_gradient(self._row_sums(variant, variant.num_sums, **arguments))
+
+    def _transposed(self) -> "NumbaTiles":
+        return replace(self, formula=self.formula.transposed, rows=self.columns, columns=self.rows)
+
+    def _transposed_dense(self) -> Tensor:
+        batch, n, m = self.shape
+        out = _empty((batch, m, n), self.rows.dtype)
+        self._run(self._variant("dense"), ceil_div(m, _DENSE_COLUMNS), out=out)
+        return out
+
+    def _variant(self, task: Any, in_rows: bool = False) -> Variant:
+        dtype, n = self.rows.dtype, self.shape[1]
+        register_bytes, registers = register_shape()
+        register_lanes = register_bytes // dtype.itemsize
+        lanes = 4 if n <= 4 else register_lanes if n <= 32 else register_lanes * registers
+        return Variant(self.formula, task, in_rows, dtype, lanes, register_lanes)
+
+    def _row_sums(self, variant: Variant, count: int, **arguments: Any) -> Tensor:
+        batch, n, m = self.shape
+        # Independent of the number of threads, so that results are too.
+        wanted = max(1, min(_MIN_ITEMS // (batch * ceil_div(n, variant.lanes)), m // (32 * TILE)))
+        splits = self.schedule(wanted)[1]
+        out = torch.empty(batch, splits, n, count, dtype=variant.dtype, device="cpu")
+        self._run(variant, wanted, out=out, **arguments)
+        return out.sum(1) if splits > 1 else out.squeeze(1)
+
+    def _run(self, variant: Variant, wanted_splits: int, **given: Any) -> None:
+        batch, n, m = self.shape
+        runs, splits = self.schedule(wanted_splits)
+        given |= {name: getattr(self, name).contiguous() for name in ("parameters", "rows", "columns")}
+        given |= runs._asdict() | {"n": n, "m": m, "splits": splits, "sparse": int(self.runs is not None)}
+        pointers = [given[name].data_ptr() if name in given else 0 for name in POINTERS]
+        arguments = np.array(pointers + [given.get(name, 0) for name in SIZES], np.int64)
+        function, width = compiled(variant), given.get("width", 0)
+
+        items = batch * splits * ceil_div(n, variant.lanes)
+        work = batch * n * m * (self.formula.num_axes + width + _PROFILE_COST)
+        threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD, items))
+        step = ceil_div(items, max(work // _WORK_PER_CALL, 1 if threads == 1 else 8 * threads))
+        starts = iter(range(0, items, step))
+
+        def work_through(tensors: dict[str, Any] = given) -> None:
+            # `tensors` keeps the operands alive even if the caller is interrupted.
+            scratch = np.empty(variant.scratch_vectors(width) * variant.lanes * variant.dtype.itemsize + 64, np.uint8)
+            aligned = ceil_div(scratch.ctypes.data, 64) * 64
+            for first in starts:
+                function(arguments.ctypes.data, aligned, first, min(first + step, items))
+
+        helpers = [_pool(os.getpid()).submit(work_through) for _ in range(threads - 1)]
+        try:
+            work_through()
+        finally:
+            for _ in starts:
+                pass
+            running = [helper for helper in helpers if not helper.cancel()]
+            for helper in wait(running).done if running else ():
+                helper.result()

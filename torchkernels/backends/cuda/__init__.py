@@ -1,0 +1,1 @@
+"""The Triton backend: generated tile loops, with distances and products on tensor cores."""

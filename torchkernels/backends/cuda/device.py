@@ -1,0 +1,92 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Triton functions that generated kernels call. Triton reads annotations as instructions, so most arguments have none."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@triton.jit
+def log2(x):
+    if INTERPRETED or x.dtype != tl.float32:
+        return tl.log2(x)
+    else:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def gather(pointers):
+    """A load that leaves its tile in registers: tl.load would rearrange it through shared memory."""
+    if INTERPRETED:
+        return tl.load(pointers)
+    elif pointers.dtype.element_ty == tl.float32:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [pointers.to(tl.int64)], tl.float32, True, 1
+        )
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.f64 $0, [$1];", "=d,l", [pointers.to(tl.int64)], tl.float64, True, 1
+        )
+
+
+@triton.jit
+def float16_scales(largest):
+    """The power of two that takes `largest` to the top of float16's range, and its inverse."""
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) & 255, 15)
+    return ((268 - exponent) << 23).to(tl.float32, bitcast=True), ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def halves(x):
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def tile_product(tile, operand, WIDTH: tl.constexpr):
+    """tile @ operand, where `operand` points at the rows that `pack` wrote for the tile's columns.
+
+    In float32 both are split into two float16 halves. Each row of the tile is scaled by its own largest entry, so
+    unbounded kernels and far tails keep their relative accuracy.
+    """
+    row, column = tl.arange(0, tile.shape[1])[:, None], tl.arange(0, WIDTH)[None, :]
+    if tile.dtype == tl.float64:
+        return tl.dot(tile, tl.load(operand + row * WIDTH + column), out_dtype=tl.float64)
+    else:
+        scale, inverse = float16_scales(tl.max(tl.abs(tile), 1))
+        high, low = halves(tile * scale[:, None])
+        operand_high = tl.load(operand + row * (2 * WIDTH) + column)
+        operand_low = tl.load(operand + row * (2 * WIDTH) + WIDTH + column)
+        return tl.dot(high, operand_high, tl.dot(high, operand_low, tl.dot(low, operand_high))) * inverse[:, None]
+
+
+@triton.jit
+def unscaled(product, largest):
+    """Undoes the scaling of each column by `pack`."""
+    if product.dtype == tl.float64:
+        return product
+    else:
+        return product * float16_scales(largest)[1][None, :]
+
+
+@triton.jit(
+    do_not_specialize=["rows", "padded_rows", "columns", "blocks"], do_not_specialize_on_alignment=["source", "largest"]
+)
+def pack(source, largest, target, rows, padded_rows, columns, blocks, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Copies (batch, rows, columns) into zero-padded blocks of WIDTH columns, as `tile_product` reads them."""
+    program = tl.program_id(0).to(tl.int64)
+    part = program // (padded_rows // ROWS)
+    batch = part // blocks
+    row = (program % (padded_rows // ROWS) * ROWS + tl.arange(0, ROWS))[:, None]
+    place = tl.arange(0, WIDTH)[None, :]
+    column = part % blocks * WIDTH + place
+    values = tl.load(source + (batch * rows + row) * columns + column, (row < rows) & (column < columns), 0.0)
+    if values.dtype == tl.float64:
+        tl.store(target + (part * padded_rows + row) * WIDTH + place, values)
+    else:
+        high, low = halves(
+            values * float16_scales(tl.load(largest + batch * columns + column, column < columns, 1.0))[0]
+        )
+        tl.store(target + (part * padded_rows + row) * (2 * WIDTH) + place, high)
+        tl.store(target + (part * padded_rows + row) * (2 * WIDTH) + WIDTH + place, low)

@@ -1,0 +1,170 @@
+"""Rewrites points and vectors as operands that low-precision tensor cores multiply to full precision."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..interface import ceil_div
+from . import device
+
+PADDING = 128
+"""Operands have a multiple of this many rows, so that tile loops load them without masks."""
+LOOP_CHUNK = 64
+_MAX_UNROLLED = 192
+_GRID = 2000  # float16 holds integers to 2048, and float32 the squared distances between such points.
+
+
+class Factors(NamedTuple):
+    """A matrix as left @ rightᵀ. The columns are multiplied in `chunks`, in order, or by a loop if there are none."""
+
+    left: Tensor
+    right: Tensor
+    chunks: tuple[int, ...]
+
+
+class Distances(NamedTuple):
+    """Squared distances as `unit` times `factors`. In row i, those under `cuts[i]` have lost too many digits."""
+
+    factors: Factors
+    unit: Tensor
+    cuts: Tensor
+    needs_cuts: bool
+    """Whether the loss can matter even to a smooth kernel."""
+
+
+class Packed(NamedTuple):
+    """The right-hand side of `device.tile_product`."""
+
+    blocks: Tensor
+    largest: Tensor
+
+
+def padded(size: int) -> int:
+    return ceil_div(size, PADDING) * PADDING
+
+
+def pad_rows(tensor: Tensor) -> Tensor:
+    """Repeats the last row, which keeps the spare entries of a tile as finite as the real ones."""
+    batch, size, width = tensor.shape
+    if size == padded(size):
+        return tensor.contiguous()
+    return torch.cat([tensor, tensor[:, -1:].expand(batch, padded(size) - size, width)], 1)
+
+
+def pack(vectors: Tensor, width: int) -> Packed:
+    batch, rows, columns = vectors.shape
+    blocks, wide = ceil_div(columns, width), vectors.dtype == torch.float64
+    largest = torch.linalg.vector_norm(vectors, math.inf, 1).contiguous()
+    target = vectors.new_empty(
+        batch, blocks, padded(rows), width if wide else 2 * width, dtype=torch.float64 if wide else torch.float16
+    )
+    grid = (batch * blocks * padded(rows) // 64,)
+    device.pack[grid](vectors.contiguous(), largest, target, rows, padded(rows), columns, blocks, 64, width)
+    return Packed(target, largest)
+
+
+def _factors(*groups: tuple[list[Tensor], list[Tensor]], dtype: torch.dtype) -> Factors:
+    """Concatenates groups of columns. No chunk mixes two groups."""
+    sizes = [sum(part.shape[-1] for part in left) for left, _ in groups]
+    looped = sum(sizes) * dtype.itemsize > 2 * _MAX_UNROLLED
+    multiple = LOOP_CHUNK if looped else 16
+    widths = [ceil_div(size, multiple) * multiple for size in sizes]
+    sides = [
+        torch.cat(
+            [
+                pad(torch.cat(group[side], -1), (0, width - size))
+                for group, size, width in zip(groups, sizes, widths, strict=True)
+            ],
+            -1,
+        )
+        for side in (0, 1)
+    ]
+    chunks = () if looped else tuple(chunk for width in widths for chunk in (128, 64, 32, 16) if width & chunk)
+    return Factors(pad_rows(sides[0].to(dtype)), pad_rows(sides[1].to(dtype)), chunks)
+
+
+def inner_products(left: Tensor, right: Tensor) -> Factors:
+    """left @ rightᵀ. float32 is split into two TF32 halves, which have its range."""
+    if left.dtype == torch.float64:
+        return _factors(([left], [right]), dtype=left.dtype)
+    left_high, right_high = (((side.view(torch.int32) + 4096) & -8192).view(torch.float32) for side in (left, right))
+    return _factors(
+        ([left - left_high, left_high, left_high], [right_high, right - right_high, right_high]), dtype=left.dtype
+    )
+
+
+def centred(rows: Tensor, columns: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Both sets of points in float64, moved to the columns' mean and scaled."""
+    wide = columns.double()
+    centre = wide.mean(1, keepdim=True)
+    right = (wide - centre) * weight
+    return right if rows is columns else (rows - centre) * weight, right
+
+
+def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distances | None:
+    """‖x‖² + ‖y‖² − 2xᵀy for `centred` points, or None if some are not finite.
+
+    In float32 each point is an integer vector plus a fraction. The integers' part of the distance is then exact, and
+    only the far smaller rest is rounded: the error is about 2⁻³⁴ of the squared radius, where it would be 2⁻²².
+    """
+    lengths = torch.linalg.vector_norm(left, dim=-1)
+    radii = lengths.amax(1)
+    if right is not left:
+        radii = radii.maximum(torch.linalg.vector_norm(right, dim=-1).amax(1))
+    radius, size = radii.max().item(), left.shape[-1]
+    if not radius < 1e15 or size > _GRID**2 / 4:
+        return None
+    if dtype == torch.float64:
+        left_norms, right_norms = (side.square().sum(-1, keepdim=True) for side in (left, right))
+        groups = (
+            [left, left_norms, torch.ones_like(left_norms)],
+            [right * -2, torch.ones_like(right_norms), right_norms],
+        )
+        return Distances(
+            _factors(groups, dtype=dtype), torch.ones_like(radii), pad_rows(left_norms * 1e-3), radius**2 > 200
+        )
+
+    step = (radii.clamp_min(1e-15) / (_GRID - size**0.5))[:, None, None]
+    x = _Digits.of(left / step)
+    y = x if right is left else _Digits.of(right / step)
+    exact = [x.whole, x.whole_norm, x.units[..., :2]], [y.whole * -2, y.units[..., :2], y.whole_norm]
+    rest = (
+        [x.fraction, x.whole, x.whole, x.fraction[..., :size], x.rest_norm, x.units],
+        [y.whole * -2, y.whole * -2, y.fraction * -2, y.fraction[..., :size] * -2, y.units, y.rest_norm],
+    )
+    cuts = (lengths[..., None] + step * size**0.5) * step / 16
+    return Distances(
+        _factors(exact, rest, dtype=torch.float16), step.square().float(), pad_rows(cuts.float()), radius > 64
+    )
+
+
+class _Digits(NamedTuple):
+    """Points and their squared norms as sums of float16 numbers."""
+
+    whole: Tensor
+    fraction: Tensor
+    whole_norm: Tensor
+    rest_norm: Tensor
+    units: Tensor
+
+    @classmethod
+    def of(cls, points: Tensor) -> "_Digits":
+        whole = points.round()
+        norm = whole.square().sum(-1, keepdim=True)
+        high = (norm / 2048).floor()
+        units = pad(torch.full_like(high, 2048, dtype=torch.float16), (0, 2), value=1.0)
+        rest = points.square().sum(-1, keepdim=True) - norm
+        # `rest` can pass float16's range, so its first digit counts in units of 2048 too.
+        rest_high = (rest / 2048).half()
+        rest_norm = torch.cat([rest_high, _expansion(rest - rest_high.double() * 2048)], -1)
+        return cls(
+            whole.half(), _expansion(points - whole), torch.cat([high, norm - high * 2048], -1).half(), rest_norm, units
+        )
+
+
+def _expansion(values: Tensor) -> Tensor:
+    high = values.half()
+    return torch.cat([high, (values - high).half()], -1)

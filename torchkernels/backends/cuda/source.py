@@ -1,0 +1,355 @@
+"""Writes the Triton source of a tile loop.
+
+One program owns a block of rows and visits its runs of columns. It alone writes its part of the output, in a fixed
+order, so results never vary from run to run.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import torch
+
+from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, ordered, quantity
+from ...formula.primitives import PRIMITIVES, lower
+from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
+from ..interface import TILE
+from .operands import LOOP_CHUNK
+
+SIZES = ("n", "m", "width", "num_sums", "splits", "sparse", "batch_stride", "row_stride", "column_stride", "depth")
+_MAX_UNROLLED_AXES = 12
+
+
+class Lifted(NamedTuple):
+    """A term that tensor cores compute."""
+
+    term: int
+    chunks: tuple[int, ...]
+    depth: int
+    guarded: bool
+    """Whether tiles with a near pair are recomputed from differences."""
+    moments: int
+    """The columns of the operand through which its gradient is summed, or 0 to sum it axis by axis."""
+
+
+class Variant(NamedTuple):
+    """Everything that the generated code depends on."""
+
+    formula: Formula
+    task: Literal["matmul", "dense", "low_rank_gradient", "stored_gradient", "symmetrised_gradient"]
+    dtype: torch.dtype
+    block_rows: int
+    block_columns: int
+    lifted: tuple[Lifted, ...] = ()
+    in_rows: bool = False
+    width: int = 0
+    """The right-hand columns of one product."""
+    looped_width: bool = False
+    """Whether one program takes all right-hand columns in turn, rather than one block of them."""
+    cotangent_chunks: tuple[int, ...] = ()
+
+    @property
+    def num_direct_sums(self) -> int:
+        return len(self.formula.learnable) + self.in_rows * self.formula.num_axes
+
+    def pointers(self) -> list[str]:
+        names = ["parameters", "rows", "columns", "out", "left", "right", "largest", "offsets", "bounds"]
+        per_term = ("left", "right", "unit", "cuts", "moments", "largest")
+        return names + [f"{name}{lifted.term}" for lifted in self.lifted for name in per_term]
+
+
+def moment_width(columns: int) -> int:
+    return min(64, max(16, 1 << (columns - 1).bit_length()))
+
+
+def write(variant: Variant) -> str:
+    return _Writer(variant).source()
+
+
+class _Writer:
+    """Lines go to the part before the column loop, its body, or the part after it."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.formula = variant, variant.formula
+        self.before: list[str] = []
+        self.body: list[str] = []
+        self.after: list[str] = []
+        self.lines, self.indent, self.count = self.body, 0, 0
+        self.hoisted: dict[str, str] = {}
+        self.row_sums: dict[int, str] = {}
+        self.known: dict[Expr, str] = {}
+        self.float = str(variant.dtype).replace("torch", "tl")
+        self.tile = f"({variant.block_rows}, {variant.block_columns})"
+
+    def source(self) -> str:
+        variant, formula = self.variant, self.formula
+        for found in formula.nodes:
+            if found.op == "parameter":
+                self.known[found] = self.hoist(f"tl.load(parameters + {found.data})")
+        gradient = variant.task.endswith("gradient")
+        for index, term in enumerate(formula.gradient.terms if gradient else formula.terms):
+            self.term(index, term)
+        {"matmul": self.matmul, "dense": self.dense}.get(variant.task, self.gradient)()
+
+        blocks = f"tl.cdiv(width, {variant.width})" if variant.width > 1 and not variant.looped_width else "1"
+        opening = [
+            "program = tl.program_id(0).to(tl.int64)",
+            f"row_blocks = tl.cdiv(n, {variant.block_rows})",
+            f"first_row = (program % row_blocks).to(tl.int32) * {variant.block_rows}",
+            f"block = program // row_blocks % {blocks}",
+            f"part = program // row_blocks // {blocks}",
+            "batch = part // splits",
+            f"lane = tl.arange(0, {variant.block_columns})",
+            f"i = first_row + tl.arange(0, {variant.block_rows})",
+            "padded_n = n_padding.to(tl.int64) * 128",
+            "padded_m = m_padding.to(tl.int64) * 128",
+            f"parameters += batch * {formula.num_parameters}",
+            f"rows += batch * {formula.num_axes} * padded_n",
+            f"columns += batch * {formula.num_axes} * padded_m",
+        ]
+        loop = [
+            f"group = first_row // {TILE} * sparse + part % splits",
+            "for run in range(tl.load(offsets + group), tl.load(offsets + group + 1)):",
+            "    start = tl.load(bounds + 2 * run).to(tl.int32)",
+            f"    for first in range(start, tl.load(bounds + 2 * run + 1).to(tl.int32), {variant.block_columns}):",
+            f"        first_column = tl.multiple_of(first, {variant.block_columns})",
+            "        j = first_column + lane",
+            *[" " * 8 + line for line in self.body],
+        ]
+        sizes = [*SIZES, "n_padding", "m_padding"]
+        return "\n".join(
+            [
+                f"@triton.jit(do_not_specialize={sizes}, do_not_specialize_on_alignment=['parameters', 'largest'])",
+                f"def tiles({', '.join(variant.pointers() + sizes)}):",
+                *["    " + line for line in opening + self.before + loop + self.after],
+                "",
+            ]
+        )
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.indent + text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self.indent += 1
+        yield
+        self.indent -= 1
+
+    def name(self) -> str:
+        self.count += 1
+        return f"v{self.count}"
+
+    def let(self, value: str) -> str:
+        name = self.name()
+        self.line(f"{name} = {value}")
+        return name
+
+    def variable(self, initial: str) -> str:
+        """A value that lives across the column loop."""
+        name = self.name()
+        self.before.append(f"{name} = {initial}")
+        return name
+
+    def hoist(self, value: str) -> str:
+        if value not in self.hoisted:
+            self.hoisted[value] = self.variable(value)
+        return self.hoisted[value]
+
+    def evaluate(self, roots: Sequence[Expr], given: Mapping[Expr, str] | None = None) -> list[str]:
+        roots = [lower(root, "triton", self.variant.dtype) for root in roots]
+        names = ChainMap({}, dict(given or {}), self.known)
+        for found in ordered(roots):
+            if found.op == "constant":
+                names[found] = self.hoist(f"tl.full((), float('{found.data!r}'), {self.float})")
+            elif found.op == "lookup":
+                names[found] = self.let(f"gather(parameters + {names[found.args[0]]}.to(tl.int32) + {found.data[0]})")
+            elif found.args:
+                names[found] = self.let(str(PRIMITIVES[found.op].triton).format(*[names[arg] for arg in found.args]))
+        return [names[root] for root in roots]
+
+    def axes(self, term: Term, unroll: bool = True) -> Iterator[tuple[int | str, dict[Expr, str]]]:
+        """Each axis and its symbols' values: one by one if there are few, or once inside a loop."""
+
+        def leaves(axis: int | str) -> dict[Expr, str]:
+            keep = self.hoist if isinstance(axis, int) else self.let
+            return {
+                X: keep(f"tl.load(rows + ({term.axis} + {axis}) * padded_n + i)[:, None]"),
+                Y: self.let(f"tl.load(columns + ({term.axis} + {axis}) * padded_m + j)[None, :]"),
+                WEIGHT: keep(f"tl.load(parameters + {term.weight} + {axis})"),
+            }
+
+        if unroll and term.size <= _MAX_UNROLLED_AXES:
+            for axis in range(term.size):
+                yield axis, leaves(axis)
+        else:
+            name = self.name()
+            with self.block(f"for {name} in range({term.size}):"):
+                yield name, leaves(name)
+
+    def reduce(self, total: str, term: Term, unroll: bool) -> None:
+        self.line(f"{total} = tl.full({self.tile}, {term.initial}, {self.float})")
+        for axis, leaves in self.axes(term, unroll):
+            (value,) = self.evaluate([term.element if axis == 0 else term.step], leaves | {TOTAL: total})
+            self.line(f"{total} = {value}")
+
+    def factored(self, left: str, right: str, chunks: tuple[int, ...], depth: int | str) -> str:
+        """One tile of `operands.Factors`."""
+        left = self.hoist(f"{left} + (batch * padded_n + i[:, None]) * {depth}")
+        right = self.let(f"{right} + (batch * padded_m + first_column) * {depth}")
+        total = self.let(f"tl.zeros({self.tile}, {self.float})")
+
+        def chunk(start: int | str, size: int) -> tuple[str, str]:
+            place = f"{start} + tl.arange(0, {size})"
+            return (
+                f"tl.load({left} + ({place})[None, :])",
+                f"tl.load({right} + lane[None, :] * {depth} + ({place})[:, None])",
+            )
+
+        for place, size in enumerate(chunks):
+            a, b = chunk(sum(chunks[:place]), size)
+            self.line(f"{total} = tl.dot({self.hoist(a)}, {b}, {total}, out_dtype={self.float})")
+        if not chunks:
+            start = self.name()
+            with self.block(f"for {start} in range(0, {depth}, {LOOP_CHUNK}):"):
+                # Tensor cores truncate when they accumulate, so long sums are added up outside them.
+                product = self.let("tl.dot({}, {}, out_dtype={})".format(*chunk(start, LOOP_CHUNK), self.float))
+                self.line(f"{total} = tl.fma({product}, tl.full({self.tile}, 1, {self.float}), {total})")
+        return total
+
+    def term(self, index: int, term: Term) -> None:
+        total = f"term{index}"
+        lifted = next((lifted for lifted in self.variant.lifted if lifted.term == index), None)
+        if lifted is None:
+            self.reduce(total, term, unroll=True)
+        else:
+            product = self.factored(f"left{index}", f"right{index}", lifted.chunks, lifted.depth)
+            unit = self.hoist(f"tl.load(unit{index} + batch)") if term.distance else None
+            self.line(f"{total} = tl.abs({product}) * {unit}" if unit else f"{total} = {product}")
+            if lifted.guarded:
+                cuts = self.hoist(f"tl.load(cuts{index} + batch * padded_n + i)")
+                with self.block(f"if tl.min(tl.min({total}, 1) - {cuts}) <= 0:"):
+                    self.reduce(total, term, unroll=False)
+        self.known[quantity(index)] = total
+
+    def as_tile(self, value: str, root: Expr) -> str:
+        return self.let(f"{value} + tl.zeros({self.tile}, {self.float})") if root.uniform else value
+
+    def dense(self) -> None:
+        (value,) = self.evaluate([self.formula.profile])
+        target = self.hoist("out + (batch * n + i[:, None]) * m")
+        self.line(f"tl.store({target} + j[None, :], {value}, (i[:, None] < n) & (j[None, :] < m))")
+
+    def matmul(self) -> None:
+        variant = self.variant
+        uniform, varying = factors(self.formula.profile)
+        tile = self.as_tile(*self.evaluate([varying]), varying)
+        self.lines = self.before
+        (scale,) = self.evaluate([uniform])
+        self.lines = self.body
+        target = self.hoist("out + (part * n + i) * width")
+        if variant.width == 1:
+            total = self.variable(f"tl.zeros({self.tile}, {self.float})")
+            self.line(f"{total} += {tile} * tl.load(right + batch * padded_m + j)[None, :]")
+            self.after.append(f"tl.store({target}, {scale} * tl.sum({total}, 1), i < n)")
+        else:
+            self.product(tile, "right", "largest", "width", variant.width, variant.looped_width, target, "1", scale)
+
+    def product(
+        self,
+        tile: str,
+        operand: str,
+        largest: str,
+        columns: str,
+        width: int,
+        looped: bool,
+        target: str,
+        stride: str,
+        scale: str,
+    ) -> None:
+        """Adds scale · tile @ operand to the `columns` outputs of each row, which start at `target`."""
+        blocks, row_length = f"tl.cdiv({columns}, {width})", width * (1 if self.variant.dtype == torch.float64 else 2)
+
+        def multiply(block: str) -> str:
+            start = f"{operand} + ((batch * {blocks} + {block}) * padded_m + first_column) * {row_length}"
+            return f"tile_product({tile}, {start}, {width})"
+
+        def output(block: str, value: str) -> str:
+            column = f"({block} * {width} + tl.arange(0, {width}))"
+            value = f"{scale} * unscaled({value}, tl.load({largest} + batch * {columns} + {column}, {column} < {columns}, 1.0))"
+            inside = f"(i[:, None] < n) & ({column}[None, :] < {columns})"
+            return f"{target}[:, None] + {column}[None, :] * {stride}, {value}, {inside}"
+
+        if looped:
+            block = self.name()
+            with self.block(f"for {block} in range({blocks}):"):
+                self.line(f"tl.atomic_add({output(block, multiply(block))}, sem='relaxed')")
+        else:
+            total = self.variable(f"tl.zeros(({self.variant.block_rows}, {width}), {self.float})")
+            self.line(f"{total} += {multiply('block')}")
+            self.after.append(f"tl.store({output('block', total)})")
+
+    def sums_at(self, slot: int | str) -> str:
+        """Gradients are laid out as (part, slot, row)."""
+        return f"(out + (part * num_sums + {slot}) * n + i)"
+
+    def add_row_sums(self, slot: int, offset: int | str, tile: str, scale: str) -> None:
+        value = f"{scale} * tl.sum({tile}, 1)"
+        if isinstance(offset, str):
+            self.line(f"tl.atomic_add({self.sums_at(f'{slot} + {offset}')}, {value}, i < n, sem='relaxed')")
+            return
+        if slot + offset not in self.row_sums:
+            total = self.row_sums[slot + offset] = self.variable(
+                f"tl.zeros(({self.variant.block_rows},), {self.float})"
+            )
+            self.after.append(f"tl.atomic_add({self.sums_at(slot + offset)}, {total}, i < n, sem='relaxed')")
+        self.line(f"{self.row_sums[slot + offset]} += {value}")
+
+    def cotangent(self) -> str:
+        if self.variant.task == "low_rank_gradient":
+            chunks = self.variant.cotangent_chunks
+            return self.factored("left", "right", chunks, sum(chunks) or "(depth * 16)")
+        strides = ["row_stride", "column_stride"]
+        loads = [
+            f"tl.load(left + batch * batch_stride + i[:, None].to(tl.int64) * {a} + j[None, :].to(tl.int64) * {b},"
+            " (i[:, None] < n) & (j[None, :] < m), 0.0)"
+            for a, b in [strides, strides[::-1]][: 1 + (self.variant.task == "symmetrised_gradient")]
+        ]
+        return self.let(" + ".join(loads))
+
+    def gradient(self) -> None:
+        plan, learnable = self.formula.gradient, self.formula.learnable
+        weights = self.cotangent()
+        values = self.evaluate([*plan.in_parameters.values(), *(through.adjoint for through in plan.through_terms)])
+        values = [self.let(f"{weights} * {value}") for value in values]
+        for index, value in zip(plan.in_parameters, values, strict=False):
+            self.add_row_sums(learnable.index(index), 0, value, "1")
+        slot = self.variant.num_direct_sums
+        moments = {plan.terms[lifted.term]: lifted for lifted in self.variant.lifted if lifted.moments}
+        for through, adjoint in zip(plan.through_terms, values[len(plan.in_parameters) :], strict=True):
+            lifted = moments.get(through.term)
+            if lifted is None:
+                self.through_axes(through, adjoint)
+                continue
+            width, target = moment_width(lifted.moments), self.hoist(self.sums_at(slot + 1))
+            self.add_row_sums(slot, 0, adjoint, "1")
+            operands = f"moments{lifted.term}", f"largest{lifted.term}"
+            self.product(
+                adjoint, *operands, str(lifted.moments), width, lifted.moments > width, target, "n.to(tl.int64)", "1"
+            )
+            slot += 1 + lifted.moments
+
+    def through_axes(self, through: TermGradient, adjoint: str) -> None:
+        term, learnable = through.term, self.formula.learnable
+        for axis, leaves in self.axes(term):
+            targets: list[tuple[int, int | str, Expr]] = [(learnable.index(term.weight), axis, through.in_weight)]
+            targets += [(learnable.index(index), 0, slope) for index, slope in through.in_parameters.items()]
+            if self.variant.in_rows:
+                targets.append((len(learnable) + term.axis, axis, through.in_point))
+            targets = [target for target in targets if target[2] is not ZERO]
+            values = self.evaluate(
+                [part for *_, slope in targets for part in factors(slope)], leaves | {ADJOINT: adjoint}
+            )
+            for (slot, offset, _), scale, tile in zip(targets, values[::2], values[1::2], strict=True):
+                self.add_row_sums(slot, offset, tile, scale)

@@ -1,0 +1,190 @@
+"""Evaluates expressions on torch tensors, differentiably to any order, by the derivatives that the tile loops use."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formula.graph import TINY, ZERO, Expr, absolute, add, if_less, node, ordered, square, substitute
+from ..formula.primitives import PRIMITIVES, derivative, lower
+
+
+class Program(NamedTuple):
+    """Expressions in `symbols` and the parameters."""
+
+    roots: tuple[Expr, ...]
+    symbols: tuple[Expr, ...]
+    distances: tuple[Expr, ...] = ()
+    """The symbols at whose zeros a derivative may be singular."""
+    squared: tuple[Expr, ...] = ()
+    """Those of them that are squared Euclidean distances, until the first derivative is taken."""
+    depth: int = 0
+
+
+def transforms_active() -> bool:
+    """Whether `torch.func` is wrapping tensors, so that compiled code and data-dependent branches cannot see them."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def run(program: Program, parameters: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+    """The roots' values. `parameters[..., i]` broadcasts against each of `values`."""
+    recording = torch.is_grad_enabled() and (parameters.requires_grad or any(value.requires_grad for value in values))
+    function = _Elementwise.apply if recording or transforms_active() else _Elementwise.forward
+    return function(program, parameters, *values)
+
+
+def _lookup(start: int, size: int, parameters: Tensor, piece: Tensor) -> Tensor:
+    table = parameters[..., start : start + size].expand(*piece.shape, size)
+    return table.gather(-1, piece.long().unsqueeze(-1)).squeeze(-1)
+
+
+@lru_cache(maxsize=1024)
+def _compile(
+    program: Program, dtype: torch.dtype, device: torch.device
+) -> tuple[list[Any], list[tuple[Callable[..., Tensor], list[int], list[int]]], list[int]]:
+    """Straight-line code over a list of values: the constants, the steps, and where the results lie."""
+    roots = [lower(root, "torch", dtype) for root in program.roots]
+    nodes = [found for found in ordered(roots) if found not in program.symbols]
+    constants = [found for found in nodes if found.op == "constant"]
+    computed = [found for found in nodes if found.op != "constant"]
+    slot = {found: index for index, found in enumerate([*constants, None, *program.symbols, *computed])}
+    last_use = {arg: found for found in computed for arg in found.args if arg not in roots}
+    steps = []
+    for found in computed:
+        function: Any
+        inputs = [slot[arg] for arg in found.args]
+        if found.op == "parameter":
+            function, inputs = partial(torch.select, dim=-1, index=found.data), [slot[None]]
+        elif found.op == "lookup":
+            function, inputs = partial(_lookup, *found.data[:2]), [slot[None], inputs[0]]
+        else:
+            function = found.data if found.op == "call" else PRIMITIVES[found.op].torch
+        steps.append((function, inputs, [slot[arg] for arg in found.args if last_use.get(arg) is found]))
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        tensors = [torch.tensor(found.data, dtype=dtype, device=device) for found in constants]
+    return tensors, steps, [slot[root] for root in roots]
+
+
+class _Elementwise(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(program: Program, parameters: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        constants, steps, results = _compile(program, parameters.dtype, parameters.device)
+        values = [*constants, parameters, *inputs]
+        given = len(values)
+        for function, arguments, finished in steps:
+            values.append(function(*[values[index] for index in arguments]))
+            for index in finished:
+                values[index] = None
+        # Autograd wants fresh outputs, not inputs, views of them or repeats.
+        return tuple(
+            values[index].clone() if index < given or index in results[:place] or root.uniform else values[index]
+            for place, (index, root) in enumerate(zip(results, program.roots, strict=True))
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.program = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        parameters, *inputs = ctx.saved_tensors
+        program, targets = _pullback(ctx.program, ctx.needs_input_grad[1:], torch.is_grad_enabled())
+        slopes = dict(zip(targets, run(program, parameters, *inputs, *cotangents) if targets else (), strict=True))
+        in_inputs = [
+            _sum_to(slopes.pop(symbol), value.shape) if symbol in slopes else None
+            for symbol, value in zip(ctx.program.symbols, inputs, strict=True)
+        ]
+        in_parameters = None
+        if slopes:
+            sums = torch.stack([_sum_to(slope, parameters.shape[:-1]) for slope in slopes.values()], -1)
+            index = _indices(tuple(target.data for target in slopes), sums.device)
+            in_parameters = sums.new_zeros(parameters.shape).index_add(-1, index, sums)
+        return None, in_parameters, *in_inputs
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, in_parameters: Tensor, *in_inputs: Tensor) -> tuple[Tensor, ...]:
+        parameters, *inputs = ctx.saved_tensors
+        program, targets = _pushforward(ctx.program)
+        given = dict(zip(ctx.program.symbols, in_inputs, strict=True))
+        tangents = [given[target] if target in given else in_parameters[..., target.data] for target in targets]
+        return run(program, parameters, *inputs, *tangents)
+
+
+@lru_cache(maxsize=1024)
+def _indices(indices: tuple[int, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        return torch.tensor(indices, device=device)
+
+
+def _sum_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    if tensor.dim() < len(shape) or any(a == 1 != b for a, b in zip(tensor.shape[::-1], shape[::-1], strict=False)):
+        tensor = tensor.expand(torch.broadcast_shapes(tensor.shape, shape))
+    return tensor.sum_to_size(shape)
+
+
+def _parameters_in(program: Program) -> list[Expr]:
+    return [found for found in ordered(program.roots) if found.op == "parameter"]
+
+
+def _new_symbols(program: Program, count: int) -> tuple[Expr, ...]:
+    return tuple(node("seed", data=len(program.symbols) + index) for index in range(count))
+
+
+@lru_cache(maxsize=1024)
+def _pullback(program: Program, needed: tuple[bool, ...], higher_order: bool) -> tuple[Program, list[Expr]]:
+    seeds = _new_symbols(program, len(program.roots))
+    targets = [symbol for symbol, need in zip(program.symbols, needed[1:], strict=True) if need]
+    sums = {
+        target: reduce(
+            add,
+            [
+                seed * _slope(program, root, target, higher_order)
+                for seed, root in zip(seeds, program.roots, strict=True)
+            ],
+        )
+        for target in targets + (_parameters_in(program) if needed[0] else [])
+    }
+    sums = {target: total for target, total in sums.items() if total is not ZERO}
+    return Program(tuple(sums.values()), program.symbols + seeds, program.distances, (), program.depth + 1), list(sums)
+
+
+@lru_cache(maxsize=1024)
+def _pushforward(program: Program) -> tuple[Program, list[Expr]]:
+    targets = [*program.symbols, *_parameters_in(program)]
+    seeds = _new_symbols(program, len(targets))
+    roots = tuple(
+        reduce(add, [seed * _slope(program, root, target, True) for seed, target in zip(seeds, targets, strict=True)])
+        for root in program.roots
+    )
+    return Program(roots, program.symbols + seeds, program.distances, (), program.depth + 1), targets
+
+
+def _slope(program: Program, root: Expr, target: Expr, higher_order: bool) -> Expr:
+    """∂root/∂target, with its limit at zero distance where that is finite, and 0 where it is not."""
+    slope = derivative(root, target)
+    if slope is ZERO:
+        return slope
+    if not higher_order and not program.depth:
+        return if_less(target, TINY, 0, slope) if target in program.distances else slope
+    limit = _curvature(root, target) if target in program.squared else ZERO
+    singular = reduce(lambda rest, distance: if_less(distance, TINY, limit, rest), program.distances, slope)
+    return if_less(absolute(slope), math.inf, slope, singular)
+
+
+def _curvature(root: Expr, squared: Expr) -> Expr:
+    """lim ∂k/∂(r²) at 0 by l'Hôpital's rule, for a smooth profile that was written in r. 0 at a kink."""
+    radius = node("radius")
+    profile = substitute(substitute(root, {node("sqrt", squared): radius}), {squared: square(radius)})
+    first = derivative(profile, radius)
+    second = derivative(first, radius)
+    limit = if_less(absolute(first), 1e-6 * absolute(second), if_less(absolute(second), math.inf, second / 2, 0), 0)
+    return node("detach", substitute(limit, {radius: squared}))

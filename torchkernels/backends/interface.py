@@ -1,0 +1,111 @@
+"""What every backend supplies, and the data that it is given. Tensors here have exactly one batch dimension."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formula.terms import Formula
+
+TILE = 64
+"""Points per tile: the unit in which work is sorted, skipped and shared."""
+
+
+class Runs(NamedTuple):
+    """The columns to visit. Group g covers each [start, stop) in `bounds[offsets[g]:offsets[g + 1]]`.
+
+    A group is a tile of rows when tiles are skipped, and otherwise one of the parts into which the columns are split.
+    """
+
+    offsets: Tensor
+    bounds: Tensor
+
+
+class LowRank(NamedTuple):
+    """The matrix left @ rightᵀ."""
+
+    left: Tensor
+    right: Tensor
+
+    def to(self, dtype: torch.dtype) -> "LowRank":
+        return LowRank(self.left.to(dtype), self.right.to(dtype))
+
+    def transposed(self) -> "LowRank":
+        return LowRank(self.right, self.left)
+
+    def plus_transpose(self) -> "LowRank":
+        return LowRank(torch.cat([self.left, self.right], -1), torch.cat([self.right, self.left], -1))
+
+
+class Stored(NamedTuple):
+    """A dense matrix, plus its transpose if `symmetrised`."""
+
+    matrix: Tensor
+    symmetrised: bool = False
+
+    def to(self, dtype: torch.dtype) -> "Stored":
+        return Stored(self.matrix.to(dtype), self.symmetrised)
+
+    def transposed(self) -> "Stored":
+        return Stored(self.matrix.mT, self.symmetrised)
+
+    def plus_transpose(self) -> "Stored":
+        return Stored(self.matrix, symmetrised=True)
+
+
+Cotangent = LowRank | Stored
+
+
+@dataclass(eq=False)
+class Tiles:
+    """The matrices k(rows, columns), shaped (batch, n, m)."""
+
+    formula: Formula
+    parameters: Tensor
+    rows: Tensor
+    columns: Tensor
+    runs: Runs | None = None
+    """The columns that matter to each tile of rows, or None for all."""
+    skips_tiles: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.rows), self.rows.shape[1], self.columns.shape[1]
+
+    def matmul(self, rhs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def dense(self) -> Tensor:
+        raise NotImplementedError
+
+    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+        """The gradient of Σ cotangent ∘ K in the parameters and, if asked for, in the rows."""
+        raise NotImplementedError
+
+    def schedule(self, wanted_splits: int) -> tuple[Runs, int]:
+        """The columns to visit, and into how many parts they are split to give parallel work."""
+        if self.runs is not None:
+            return self.runs, 1
+        return _even_runs(self.shape[2], wanted_splits, self.rows.device)
+
+    def split_gradient(self, sums: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Unpacks per-row sums, shaped (batch, n, learnable parameters [+ axes])."""
+        learnable = self.formula.learnable
+        in_parameters = sums[..., : len(learnable)].sum(1)
+        if len(learnable) < self.formula.num_parameters:
+            index = torch.tensor(learnable, device=sums.device)
+            in_parameters = torch.zeros_like(self.parameters).index_copy_(1, index, in_parameters)
+        return in_parameters, sums[..., len(learnable) :] if sums.shape[-1] > len(learnable) else None
+
+
+@lru_cache(maxsize=64)
+def _even_runs(size: int, wanted_splits: int, device: torch.device) -> tuple[Runs, int]:
+    step = TILE * ceil_div(size, TILE * wanted_splits)
+    bounds = [(start, min(start + step, size)) for start in range(0, size, step)]
+    return Runs(*(torch.tensor(values, device=device) for values in (range(len(bounds) + 1), bounds))), len(bounds)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,123 @@
+"""A formula's values in plain, differentiable torch: on any device, for any formula, to any order."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..formula.graph import WEIGHT, X, Y, quantity
+from ..formula.terms import Formula, Term
+from .elementwise import Program, run, transforms_active
+
+# Up to this many differences, taking them all is quicker than the several steps of a Gram matrix.
+_DIRECT_DIFFERENCES = {"cpu": 2**14, "cuda": 2**24}
+_GRAM_TOLERANCE = {torch.float32: 1e-7, torch.float64: 5e-13}
+
+
+def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b at full precision, whatever autocast and the TF32 flags say."""
+    if a.dtype == torch.float32 and (a.is_cpu or a.is_cuda):
+        flags = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+        if flags.matmul.fp32_precision not in ("none", "ieee") or torch.is_autocast_enabled(a.device.type):
+            return (a.double() @ b.double()).float()
+    return a @ b
+
+
+@lru_cache(maxsize=1024)
+def _programs(formula: Formula) -> tuple[list[Program], Program]:
+    quantities = tuple(map(quantity, range(len(formula.terms))))
+    elements = [
+        Program((term.element,), (X, Y, WEIGHT, *quantities[:index])) for index, term in enumerate(formula.terms)
+    ]
+    distances = tuple(symbol for symbol, term in zip(quantities, formula.terms, strict=True) if term.distance)
+    squared = tuple(symbol for symbol, term in zip(quantities, formula.terms, strict=True) if term.is_euclidean)
+    return elements, Program((formula.profile,), quantities, distances, squared)
+
+
+def matrix(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """k(rows[i], columns[j]), shaped (..., n, m). All three have the same batch shape."""
+    return _evaluate(formula, parameters, rows, columns, outer=True)
+
+
+def entries(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """k(rows, columns) point by point: (..., parameters), (..., axes) and (..., axes) broadcast to (...)."""
+    return _evaluate(formula, parameters, rows, columns, outer=False)
+
+
+def at_zero(formula: Formula, parameters: Tensor) -> Tensor:
+    """k where every term is 0: k(x, x), if all terms are distances."""
+    return run(_programs(formula)[1], parameters, *[parameters.new_zeros(1)] * len(formula.terms))[0]
+
+
+def _axes(tensor: Tensor, start: int, size: int) -> Tensor:
+    return tensor if size == tensor.shape[-1] else tensor.narrow(-1, start, size)
+
+
+def _evaluate(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor, outer: bool) -> Tensor:
+    elements, profile = _programs(formula)
+    parameters = parameters.unsqueeze(-2) if outer else parameters
+    per_pair = parameters.unsqueeze(-2) if outer else parameters
+    quantities: list[Tensor] = []
+    for term, element in zip(formula.terms, elements, strict=True):
+        x = _axes(rows, term.axis, term.size)
+        y = x if columns is rows else _axes(columns, term.axis, term.size)
+        weight = _axes(parameters, term.weight, term.size)
+        if term.is_dot:
+            quantities.append(exact_matmul(x * weight, y.mT) if outer else (x * weight * y).sum(-1))
+            continue
+        value = _gram_distances(x, y, weight, formula.smooth) if outer and term.is_euclidean else None
+        if value is None:
+            if outer:
+                x, y, weight = x.unsqueeze(-2), y.unsqueeze(-3), weight.unsqueeze(-2)
+            value = _reduce(term, element, per_pair, x, y, weight, quantities)
+        quantities.append(value)
+    (result,) = run(profile, per_pair, *quantities)
+    if formula.profile.uniform:
+        shape = (
+            (*rows.shape[:-1], columns.shape[-2]) if outer else torch.broadcast_shapes(rows.shape, columns.shape)[:-1]
+        )
+        return result.expand(shape)
+    return result
+
+
+def _squared_distances(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    scaled = (x - y) * weight
+    return (scaled * scaled).sum(-1)
+
+
+def _reduce(
+    term: Term, element: Program, parameters: Tensor, x: Tensor, y: Tensor, weight: Tensor, earlier: list[Tensor]
+) -> Tensor:
+    if term.is_euclidean:
+        return _squared_distances(x, y, weight)
+    (values,) = run(element, parameters.unsqueeze(-2), x, y, weight, *[value.unsqueeze(-1) for value in earlier])
+    return {"sum": torch.sum, "product": torch.prod, "max": torch.amax}[term.reduction](values, -1)
+
+
+def _gram_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Tensor | None:
+    """Squared distances as ‖x‖² + ‖y‖² − 2xᵀy in float64, or None where differences are the better way."""
+    size = x.shape[-1]
+    if size == 1 or x.numel() * y.shape[-2] <= _DIRECT_DIFFERENCES.get(x.device.type, math.inf) or transforms_active():
+        return None
+    wide_x, wide_weight = x.double(), weight.double()
+    centre = wide_x.detach().mean(-2, keepdim=True)
+    left = (wide_x - centre) * wide_weight
+    right = left if y is x else (y - centre) * wide_weight
+    left_norms = (left * left).sum(-1, keepdim=True)
+    right_norms = left_norms if y is x else (right * right).sum(-1, keepdim=True)
+    reach = left_norms.max().item() * 2 if y is x else left_norms.max().item() + right_norms.max().item()
+    if not math.isfinite(reach):
+        return None
+    pad = torch.nn.functional.pad
+    left = pad(torch.cat([left * -2, left_norms], -1), (0, 1), value=1.0)
+    right = torch.cat([pad(right, (0, 1), value=1.0), right_norms], -1)
+    squared = (left @ right.mT).to(x.dtype)
+    error, tolerance = (3 + size**0.5 / 2) * 2.0**-52 * reach, _GRAM_TOLERANCE[x.dtype]
+    if smooth and error < tolerance:
+        # Behind autograd's back, so that coincident points keep their curvature.
+        torch.threshold_(squared.detach(), error, 0.0)
+        return squared
+    near = (squared.detach() <= error / tolerance).nonzero(as_tuple=True)
+    batch, row, column = near[:-2], near[-2], near[-1]
+    return squared.index_put_(near, _squared_distances(x[*batch, row], y[*batch, column], weight[*batch, 0]))

@@ -1,0 +1,44 @@
+"""Batch shapes: broadcasting them, and flattening them to the one dimension that backends and solvers take."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def common_shape(first: torch.Size, *others: torch.Size) -> torch.Size:
+    """torch.broadcast_shapes, without its cost in the usual case."""
+    shapes = {shape for shape in (first, *others) if shape}
+    return torch.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop() if shapes else first
+
+
+def same_index(a: object, b: object) -> bool:
+    return a is b or (isinstance(a, slice) and isinstance(b, slice) and a == b)
+
+
+def with_batch(tensor: Tensor, batch_shape: torch.Size, event_dims: int) -> Tensor:
+    if tensor.shape[:-event_dims] == batch_shape:
+        return tensor
+    return tensor.expand(*batch_shape, *tensor.shape[-event_dims:])
+
+
+def as_columns(vectors: Tensor, batch_shape: torch.Size) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """`vectors` as (matrices, rows, columns) for matrices of `batch_shape`, and the function that undoes it.
+
+    Batch dimensions along which the matrices repeat become further columns, so that each matrix is visited once.
+    """
+    full = common_shape(batch_shape, vectors.shape[:-2])
+    count, (rows, columns) = math.prod(batch_shape), vectors.shape[-2:]
+    vectors = with_batch(vectors, full, 2)
+    if math.prod(full) == count:
+        return vectors.reshape(count, rows, columns), lambda result: result.reshape(*full, *result.shape[1:])
+    own = (1,) * (len(full) - len(batch_shape)) + tuple(batch_shape)
+    repeated = [dim for dim, size in enumerate(own) if size != full[dim]]
+    places = list(range(-len(repeated) - 1, -1))
+    moved = vectors.movedim(repeated, places)
+    before, after = moved.shape[: places[0] - 1], moved.shape[places[0] :]
+    return (
+        moved.reshape(count, rows, math.prod(after)),
+        lambda result: result.reshape(*before, result.shape[1], *after).movedim(places, repeated),
+    )

@@ -1,0 +1,102 @@
+"""Elementary and special functions as branch-free arithmetic, for backends that lack them or have slow ones."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+
+from .graph import Expr, absolute, clamp, if_equal, if_less, node, polynomial, sqrt, square
+
+LN2 = math.log(2)
+
+
+@cache
+def _economised(taylor: Callable[[int], float], low: float, high: float, dtype: torch.dtype) -> tuple[float, ...]:
+    """The shortest polynomial that equals a Taylor series on [low, high] to the dtype's precision."""
+    series = np.polynomial.Polynomial([taylor(n) for n in range(32)])
+    chebyshev = series.convert(kind=np.polynomial.Chebyshev, domain=[low, high])
+    return tuple(chebyshev.trim(torch.finfo(dtype).eps / 4).convert(kind=np.polynomial.Polynomial).coef)
+
+
+def _exp2_tail(n: int) -> float:
+    return LN2 ** (n + 1) / math.factorial(n + 1)
+
+
+def _expm1_tail(n: int) -> float:
+    return 1 / math.factorial(n + 2)
+
+
+def _atanh_series(n: int) -> float:
+    return 2 / LN2 / (2 * n + 1)
+
+
+def _log1p_tail(n: int) -> float:
+    return (-1) ** (n + 1) / (n + 2)
+
+
+def _sine_tail(n: int) -> float:
+    return (-1) ** (n + 1) / math.factorial(2 * n + 3)
+
+
+def exp2(x: Expr, dtype: torch.dtype) -> Expr:
+    # At the clamp's ends the power of two is exactly 0 and infinity.
+    top = math.frexp(torch.finfo(dtype).max)[1]
+    x = clamp(x, 1 - top, top)
+    whole = node("floor", x)
+    return polynomial(x - whole, (1, *_economised(_exp2_tail, 0, 1, dtype))) * node("power_of_two", whole)
+
+
+def log2(x: Expr, dtype: torch.dtype) -> Expr:
+    whole = node("exponent", x)
+    mantissa = node("mantissa", x)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    finite = whole + ratio * polynomial(square(ratio), _economised(_atanh_series, 0, 0.0295, dtype))
+    return if_less(x, math.inf, if_less(0, x, finite, if_equal(x, 0, -math.inf, math.nan)), x)
+
+
+def expm1(x: Expr, dtype: torch.dtype) -> Expr:
+    near = x * polynomial(x, (1, *_economised(_expm1_tail, -0.5, 0.5, dtype)))
+    return if_less(absolute(x), 0.5, near, node("exp", x) - 1)
+
+
+def log1p(x: Expr, dtype: torch.dtype) -> Expr:
+    near = x * polynomial(x, (1, *_economised(_log1p_tail, -0.25, 0.25, dtype)))
+    return if_less(absolute(x), 0.25, near, node("log", x + 1))
+
+
+def tanh(x: Expr, dtype: torch.dtype) -> Expr:
+    grown = node("expm1", 2 * clamp(x, -20, 20))
+    return grown / (grown + 2)
+
+
+def sine(x: Expr, dtype: torch.dtype, shift: float = 0.0) -> Expr:
+    """sin(x + shift·π), with π subtracted in two parts so that large arguments keep their phase."""
+    half_turns = node("floor", x / math.pi + (0.5 + shift))
+    pi_high = torch.tensor(math.pi, dtype=dtype).item()
+    multiple = half_turns - shift
+    rest = clamp(x - multiple * pi_high - multiple * math.sin(pi_high), -1.6, 1.6)
+    sign = 1 - 2 * (half_turns - 2 * node("floor", half_turns / 2))
+    return sign * rest * polynomial(square(rest), (1, *_economised(_sine_tail, 0, 2.56, dtype)))
+
+
+def spherical_bessel(s: Expr, order: int, dtype: torch.dtype) -> Expr:
+    """j_n(r)/rⁿ at s = r². Order 0 is sin(r)/r, and each order's derivative in s is −½ times the next."""
+    r = sqrt(s)
+    previous, current = node("cos", r), node("sin", r) / r
+    for n in range(order):
+        previous, current = current, ((2 * n + 1) * current - previous) / s
+    series = [
+        (-0.5) ** k / math.factorial(k) / math.prod(range(1, 2 * (order + k) + 2, 2))
+        for k in range(6 if dtype == torch.float32 else 10)
+    ]
+    return if_less(s, 1, polynomial(s, series), current)
+
+
+def half_integer_matern(s: Expr, order: int, rate: float) -> Expr:
+    """The Matérn profile with ν = order + ½, at z = rate·√s."""
+    # Far away the exponential is 0, and a high-order polynomial must not overflow first.
+    r = sqrt(s) if order < 3 else clamp(sqrt(s), high=1000 / rate)
+    coefficients = [math.comb(order, i) * (2 * rate) ** i / math.perm(2 * order, i) for i in range(order + 1)]
+    return polynomial(r, coefficients) * node("exp", -rate * r)

@@ -1,0 +1,246 @@
+"""A kernel's whole formula: reductions over the axes of two points, and a profile that combines them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, reduce
+from typing import Any, Literal, NamedTuple
+
+from .graph import (
+    ONE,
+    TINY,
+    WEIGHT,
+    ZERO,
+    Expr,
+    X,
+    Y,
+    add,
+    if_equal,
+    if_less,
+    multiply,
+    node,
+    ordered,
+    parameter,
+    quantity,
+    rewrite,
+    square,
+    substitute,
+)
+from .primitives import derivative
+
+DIFFERENCE = (X - Y) * WEIGHT  # Subtracting first keeps the digits of points far from the origin.
+SQUARED_DIFFERENCE = square(DIFFERENCE)
+PRODUCT = node("mul", X, node("mul", WEIGHT, Y))
+SUM = node("add", X, Y)
+ADJOINT = node("adjoint")  # The derivative of a loss in a term's value, for one pair.
+TOTAL = node("total")  # A term's running value during its reduction.
+
+
+@dataclass(frozen=True)
+class Term:
+    """Reduces `element` over `size` axes, which start at column `axis` of the points and entry `weight` of the
+    parameters. An element may use parameters and earlier terms."""
+
+    element: Expr
+    axis: int
+    weight: int
+    size: int
+    reduction: Literal["sum", "product", "max"] = "sum"
+    distance: bool = False
+    """Whether the element is non-negative and grows with |x − y|."""
+    fixed_weight: bool = False
+
+    @property
+    def initial(self) -> float:
+        return 1.0 if self.reduction == "product" else 0.0
+
+    @property
+    def step(self) -> Expr:
+        """The running total after one more axis."""
+        if self.reduction == "max":
+            return if_equal(TOTAL, TOTAL, if_less(self.element, TOTAL, TOTAL, self.element), TOTAL)
+        return node("add" if self.reduction == "sum" else "mul", TOTAL, self.element)
+
+    @property
+    def symmetric(self) -> bool:
+        return self.distance or self.element in (PRODUCT, SUM)
+
+    @property
+    def is_euclidean(self) -> bool:
+        return self.element is SQUARED_DIFFERENCE and self.reduction == "sum"
+
+    @property
+    def is_dot(self) -> bool:
+        return self.element is PRODUCT and self.reduction == "sum"
+
+
+class TermGradient(NamedTuple):
+    """How one term passes a gradient on. The last three are expressions for one axis, linear in `ADJOINT`."""
+
+    term: Term
+    adjoint: Expr
+    """∂profile/∂term."""
+    in_weight: Expr
+    in_point: Expr
+    in_parameters: dict[int, Expr]
+
+
+class Gradient(NamedTuple):
+    """What a tile loop needs for the gradient in the parameters and the row points."""
+
+    terms: tuple[Term, ...]
+    """The formula's terms, then the helpers that its products and maxima need."""
+    in_parameters: dict[int, Expr]
+    through_terms: tuple[TermGradient, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """k(x, y) for points of `num_axes` columns. Build it with `formula`, so that equal ones are one object."""
+
+    profile: Expr
+    terms: tuple[Term, ...]
+    num_axes: int
+    num_parameters: int
+    smooth: bool
+    """Whether the profile's slope in each squared distance is of order 1, also at 0."""
+    decays: bool
+    """Whether k is non-negative and never grows with any distance, so that a gap between points bounds it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return formula, (self.profile, self.terms, self.num_axes, self.num_parameters, self.smooth, self.decays)
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return ordered([self.profile, *(term.element for term in self.terms)])
+
+    @cached_property
+    def fusable(self) -> bool:
+        return all(found.op != "call" for found in self.nodes)
+
+    @cached_property
+    def symmetric(self) -> bool:
+        """Whether k(x, y) = k(y, x) by construction."""
+        return all(term.symmetric for term in self.terms)
+
+    @cached_property
+    def transposed(self) -> Formula:
+        """The formula of k(y, x)."""
+        terms = tuple(
+            term if term.symmetric else replace(term, element=substitute(term.element, {X: Y, Y: X}))
+            for term in self.terms
+        )
+        return formula(self.profile, terms, self.num_axes, self.num_parameters, self.smooth, self.decays)
+
+    @cached_property
+    def low_rank(self) -> bool:
+        """Whether k is a constant plus multiples of dot products."""
+        return all(
+            term.is_dot and derivative(self.profile, quantity(index)).uniform for index, term in enumerate(self.terms)
+        ) and not any(found.op in ("if_less", "if_equal", "floor") for found in self.nodes)
+
+    @cached_property
+    def learnable(self) -> tuple[int, ...]:
+        """The parameters that can have a gradient: all but the entries of tables."""
+        weights = {term.weight + axis for term in self.terms for axis in range(term.size)}
+        return tuple(sorted(weights | {found.data for found in self.nodes if found.op == "parameter"}))
+
+    @cached_property
+    def gradient(self) -> Gradient:
+        terms, through = list(self.terms), []
+        for index, term in enumerate(self.terms):
+            adjoint = derivative(self.profile, quantity(index))
+            if adjoint is ZERO:
+                continue
+            if term.distance:
+                # Coincident points add nothing: exactly so for a smooth kernel, by convention at a kink.
+                adjoint = if_less(quantity(index), TINY, 0, adjoint)
+            share = ADJOINT * _share(term, quantity(index), terms)
+            slopes = {slot: share * slope for slot, slope in parameter_slopes(term.element).items()}
+            in_weight, in_point = (share * derivative(term.element, symbol) for symbol in (WEIGHT, X))
+            through.append(TermGradient(term, adjoint, ZERO if term.fixed_weight else in_weight, in_point, slopes))
+        return Gradient(tuple(terms), parameter_slopes(self.profile), tuple(through))
+
+
+formula = lru_cache(maxsize=4096)(Formula)
+
+
+def parameter_slopes(root: Expr) -> dict[int, Expr]:
+    slopes = {found.data: derivative(root, found) for found in ordered([root]) if found.op == "parameter"}
+    return {index: slope for index, slope in slopes.items() if slope is not ZERO}
+
+
+def _share(term: Term, total: Expr, terms: list[Term]) -> Expr:
+    """∂total/∂element. Appends the helper terms that it needs to `terms`."""
+
+    def helper(element: Expr, reduction: Literal["sum", "product"]) -> Expr:
+        terms.append(replace(term, element=element, reduction=reduction, distance=False))
+        return quantity(len(terms) - 1)
+
+    if term.reduction == "max":
+        is_largest = if_equal(term.element, total, 1, 0)
+        return is_largest / helper(is_largest, "sum")
+    if term.reduction == "product":
+        # The product of the other axes, also where this one is 0.
+        is_zero, nonzero = if_equal(term.element, 0, 1, 0), if_equal(term.element, 0, 1, term.element)
+        return if_equal(helper(is_zero, "sum"), is_zero, helper(nonzero, "product") / nonzero, 0)
+    return ONE
+
+
+def norm_terms(
+    order: float, axis: int, weight: int, size: int, index: int, fixed_weight: bool
+) -> tuple[tuple[Term, ...], Expr]:
+    """The terms of ‖x − y‖ under a p-norm, numbered from `index`, and the norm in terms of them."""
+    magnitude = node("abs", DIFFERENCE)
+    largest = Term(magnitude, axis, weight, size, "max", distance=True, fixed_weight=fixed_weight)
+    if order == math.inf:
+        return (largest,), quantity(index)
+    if order <= 3:
+        element = SQUARED_DIFFERENCE if order == 2 else magnitude**order
+        return (replace(largest, element=element, reduction="sum"),), quantity(index) ** (1 / order)
+    # High powers would overflow, so they are taken relative to the largest difference.
+    unit = node("detach", if_less(quantity(index), TINY, 1, quantity(index)))
+    powers = replace(largest, element=(magnitude / unit) ** order, reduction="sum")
+    return (largest, powers), unit * quantity(index + 1) ** (1 / order)
+
+
+CONSTANT = formula(parameter(0), (), 0, 1, True, True)
+
+
+@lru_cache(maxsize=4096)
+def combine(parts: tuple[Formula, ...], first_axes: tuple[int, ...], product: bool) -> Formula:
+    """The sum or product of `parts`, whose parameters are concatenated and whose axes start at `first_axes`."""
+    profiles: list[Expr] = []
+    terms: list[Term] = []
+    num_parameters = 0
+    for part, first_axis in zip(parts, first_axes, strict=True):
+        profile, *elements = _shifted(
+            [part.profile, *(term.element for term in part.terms)], num_parameters, len(terms)
+        )
+        profiles.append(profile)
+        terms += [
+            replace(term, element=element, axis=term.axis + first_axis, weight=term.weight + num_parameters)
+            for term, element in zip(part.terms, elements, strict=True)
+        ]
+        num_parameters += part.num_parameters
+    return formula(
+        reduce(multiply if product else add, profiles),
+        tuple(terms),
+        max(first_axis + part.num_axes for part, first_axis in zip(parts, first_axes, strict=True)),
+        num_parameters,
+        all(part.smooth for part in parts),
+        all(part.decays for part in parts),
+    )
+
+
+def _shifted(roots: Sequence[Expr], parameters: int, terms: int) -> list[Expr]:
+    def shift(found: Expr) -> Expr:
+        if found.op == "lookup":
+            return node("lookup", *found.args, data=(found.data[0] + parameters, *found.data[1:]))
+        if found.op == "parameter":
+            return parameter(found.data + parameters)
+        return quantity(found.data + terms) if found.op == "quantity" else found
+
+    return [rewrite(root, shift) for root in roots]

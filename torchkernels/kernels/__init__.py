@@ -1,0 +1,1 @@
+"""The kernels, declared by family."""

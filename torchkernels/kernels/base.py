@@ -1,0 +1,296 @@
+"""What all our kernels share: calling, batch indexing, validity, and turning a declaration into an operator."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import gpytorch
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from ..batching import common_shape
+from ..errors import IndefiniteKernelError
+from ..formula.graph import Expr
+from ..operators.eager import eager
+from ..prediction import prediction_strategy
+from .hyperparameters import Hyperparameter
+from .lazy import LazyKernelMatrix
+from .pair import Pair
+
+
+class Kernel(gpytorch.kernels.Kernel):
+    """The base of every kernel here, declared or composite."""
+
+    hyperparameters: ClassVar[dict[str, Hyperparameter]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        attributes = {name: value for owner in reversed(cls.__mro__) for name, value in vars(owner).items()}
+        cls.hyperparameters = {name: value for name, value in attributes.items() if isinstance(value, Hyperparameter)}
+
+    def _set_up(
+        self,
+        ard_num_dims: int | None = None,
+        batch_shape: Sequence[int] | None = None,
+        active_dims: Sequence[int] | Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        """Stands in for the constructors of GPyTorch's classes, which ignore unknown keywords and initial values."""
+        gpytorch.Module.__init__(self)
+        if ard_num_dims is not None and not (isinstance(ard_num_dims, int) and ard_num_dims > 0):
+            raise ValueError(f"ard_num_dims must be a positive integer, not {ard_num_dims!r}.")
+        self._batch_shape, self.ard_num_dims, self.distance_module = torch.Size(batch_shape or ()), ard_num_dims, None
+        if active_dims is not None and not torch.is_tensor(active_dims):
+            active_dims = torch.tensor(active_dims, dtype=torch.long)
+        self.register_buffer("active_dims", active_dims)
+        for hyperparameter in self.hyperparameters.values():
+            hyperparameter.register(self, options)
+        # GPyTorch's kernels take these two even where they have no lengthscale.
+        unknown = [name for name, value in options.items() if value is not None or not name.startswith("lengthscale_")]
+        if unknown:
+            known = ", ".join(self.hyperparameters) or "none"
+            raise TypeError(
+                f"{type(self).__name__} got an unexpected keyword argument {unknown[0]!r}. Its parameters: {known}."
+            )
+
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
+        """The matrix for inputs whose active dimensions are already selected."""
+        raise NotImplementedError
+
+    @eager
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        if diag and x1.shape[-2] != x2.shape[-2]:
+            raise ValueError(f"diag=True needs as many points in x1 as in x2, not {x1.shape[-2]} and {x2.shape[-2]}.")
+        operator = self.operator(x1, x2, last_dim_is_batch, **params)
+        return operator._diagonal() if diag else operator
+
+    @eager
+    def __call__(
+        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        x1, x2 = self.select(x1, x1 if x2 is None else x2)
+        if diag or gpytorch.settings.lazily_evaluate_kernels.off():
+            return self.forward(x1, x2, diag=diag, last_dim_is_batch=last_dim_is_batch, **params)
+        self.check_inputs(x1, x2)
+        return LazyKernelMatrix(x1, x2, kernel=self, last_dim_is_batch=last_dim_is_batch, **params)
+
+    def select(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+        """The active dimensions of both inputs. A vector is a column of points."""
+        active_dims, selected = self._buffers["active_dims"], []
+        for name, x in (("x1", x1), ("x2", x2))[: 1 if x2 is x1 else 2]:
+            if not torch.is_tensor(x) or not x.dim():
+                raise TypeError(f"{name} must be a tensor of shape (..., points, dimensions), not {x!r:.60}.")
+            x = x.unsqueeze(-1) if x.dim() == 1 else x
+            if active_dims is not None:
+                # Checked on the CPU only: on a GPU, reading the indices would stall every call.
+                if active_dims.is_cpu and not 0 <= min(active_dims.tolist()) <= max(active_dims.tolist()) < x.shape[-1]:
+                    raise ValueError(f"active_dims is {active_dims.tolist()}, but {name} has {x.shape[-1]} dimensions.")
+                x = x.index_select(-1, active_dims.to(x.device))
+            selected.append(x)
+        return selected[0], selected[-1]
+
+    def check_inputs(self, x1: Tensor, x2: Tensor) -> None:
+        size = x1.shape[-1]
+        if x2.shape[-1] != size:
+            raise ValueError(f"x1 has {size} dimensions and x2 has {x2.shape[-1]}. They must agree.")
+        if self.ard_num_dims not in (None, size):
+            raise ValueError(
+                f"{type(self).__name__} expects {self.ard_num_dims} dimensions (ard_num_dims), but the input has {size}."
+            )
+        if not size or x1.is_complex() or x2.is_complex():
+            raise ValueError(
+                f"x1 and x2 must be real, with at least one dimension, not {x1.dtype} of shape {tuple(x1.shape)}."
+            )
+        device = next((raw.device for raw in self._parameters.values()), x1.device)
+        if not x1.device == x2.device == device:
+            raise ValueError(
+                f"x1 is on {x1.device}, x2 on {x2.device} and the kernel on {device}. Move them to one device."
+            )
+
+    def result_dtype(self, x1: Tensor, x2: Tensor) -> torch.dtype:
+        """float64 if an input or a parameter is, and otherwise float32."""
+        tensors = itertools.chain((x1, x2), self.parameters() if self._is_composite else self._parameters.values())
+        return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+    _is_composite: ClassVar[bool] = True
+
+    def is_positive_definite(self, num_dims: int) -> bool | None:
+        """Whether theory says that this is a covariance on inputs of `num_dims` dimensions. None if it is silent.
+
+        The answer holds for the current parameters. With `active_dims`, their number counts.
+        """
+        return None
+
+    def flaw(self, num_dims: int) -> str | None:
+        """Why the kernel is indefinite, and what to use instead. None unless it is known to be."""
+        return None
+
+    def active_count(self, num_dims: int) -> int:
+        return num_dims if self.active_dims is None else len(self.active_dims)
+
+    def refuse_if_indefinite(self, num_dims: int) -> None:
+        if self.is_positive_definite(num_dims) is False:
+            reason = (
+                self.flaw(num_dims) or "Its is_positive_definite says so. Use a valid kernel, such as MaternKernel."
+            )
+            raise IndefiniteKernelError(
+                f"{type(self).__name__} is not positive definite on {num_dims}-dimensional inputs, "
+                f"so it cannot be a Gaussian process's covariance. {reason}"
+            )
+
+    def prediction_strategy(
+        self, train_inputs: Any, train_prior_dist: Any, train_labels: Tensor, likelihood: Any
+    ) -> Any:
+        return prediction_strategy(train_inputs, train_prior_dist, train_labels, likelihood)
+
+    def _set_lengthscale(self, value: Any) -> None:
+        self.lengthscale = value
+
+    def _rebatched(
+        self, batch_shape: torch.Size, change: Callable[[Tensor], Tensor], change_child: Callable[[Any], Any]
+    ) -> Self:
+        """A copy with `change` applied to the parameters, expanded to `batch_shape`. Buffers have no batch."""
+        result = deepcopy(self)
+        for name, raw in self._parameters.items():
+            event_shape = raw.shape[len(self._batch_shape) :]
+            result._parameters[name].data = change(raw.detach().expand((*batch_shape, *event_shape))).clone()
+        result._batch_shape = change(torch.empty(batch_shape)).shape
+        for owner in (result, *[module for module in result.children() if isinstance(module, torch.nn.ModuleList)]):
+            for name, child in owner._modules.items():
+                if isinstance(child, gpytorch.kernels.Kernel):
+                    owner._modules[name] = change_child(child.expand_batch(batch_shape))
+        return result
+
+    def __getitem__(self, index: Any) -> Self:
+        if not self.batch_shape:
+            return self
+        index = index if isinstance(index, tuple) else (index,)
+        if len(index) > len(self.batch_shape):
+            raise IndexError(f"Too many indices for a kernel of batch shape {tuple(self.batch_shape)}.")
+        return self._rebatched(self.batch_shape, lambda raw: raw[index], lambda child: child[index])
+
+    def expand_batch(self, *sizes: Any) -> Self:
+        batch_shape = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])
+        if batch_shape == self._batch_shape == self.batch_shape:
+            return self
+        if common_shape(batch_shape, self.batch_shape) != batch_shape:
+            raise RuntimeError(
+                f"Cannot expand a kernel of batch shape {tuple(self.batch_shape)} to {tuple(batch_shape)}."
+            )
+        return self._rebatched(batch_shape, lambda raw: raw, lambda child: child)
+
+    def __add__(self, other: gpytorch.kernels.Kernel) -> Kernel:
+        from .composite import AdditiveKernel
+
+        return AdditiveKernel.joining(self, other)
+
+    def __mul__(self, other: gpytorch.kernels.Kernel) -> Kernel:
+        from .composite import ProductKernel
+
+        return ProductKernel.joining(self, other)
+
+    def settings_repr(self) -> dict[str, Any]:
+        """The fixed arguments worth printing."""
+        return {}
+
+    def __repr__(self) -> str:
+        shown = {name: getattr(self, name) for name in self.hyperparameters} | self.settings_repr()
+        shown |= {"batch_shape": tuple(self._batch_shape) or None, "active_dims": self.active_dims}
+        children = [repr(child) for child in self.child_kernels()]
+        items = children + [f"{name}={_short(value)}" for name, value in shown.items() if value is not None]
+        if len(children) > 1:
+            return (
+                f"{type(self).__name__}(\n" + "".join("  " + item.replace("\n", "\n  ") + ",\n" for item in items) + ")"
+            )
+        return f"{type(self).__name__}({', '.join(items)})"
+
+    def child_kernels(self) -> list[gpytorch.kernels.Kernel]:
+        modules = [
+            part
+            for module in self.children()
+            for part in (module if isinstance(module, torch.nn.ModuleList) else [module])
+        ]
+        return [module for module in modules if isinstance(module, gpytorch.kernels.Kernel)]
+
+
+def _short(value: Any) -> str:
+    if not torch.is_tensor(value):
+        return getattr(value, "__name__", repr(value))
+    numbers = [f"{number:.4g}" for number in value.detach().flatten()[:9].tolist()]
+    return numbers[0] if value.numel() == 1 else f"[{', '.join(numbers[:8])}{', ...' * (value.numel() > 8)}]"
+
+
+class FormulaKernel(Kernel):
+    """A kernel that is declared by its `Hyperparameter`s and one formula, in `express`.
+
+    Besides `ard_num_dims`, `batch_shape` and `active_dims`, it takes `NAME`, `NAME_prior` and `NAME_constraint` for
+    each hyperparameter.
+    """
+
+    _is_composite = False
+    positive_definite: ClassVar[bool | None] = None
+    """What `is_positive_definite` answers wherever `flaw` finds none."""
+    stationary: ClassVar[bool] = True
+    smooth = False
+    """Whether the slope in each squared distance is of order 1, also at 0. Near pairs then need no special care."""
+    decays = False
+    """Whether the kernel is non-negative and never grows with distance. Far tiles can then be skipped."""
+
+    def __init__(self, **options: Any) -> None:
+        self._set_up(**options)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # These promises were made for a formula, and do not pass to a class that replaces it.
+        if "formula" in vars(cls) or "express" in vars(cls):
+            for name in ("positive_definite", "smooth", "decays"):
+                setattr(cls, name, vars(cls).get(name, vars(FormulaKernel)[name]))
+        if not isinstance(cls.has_lengthscale, property):
+            cls.has_lengthscale = "lengthscale" in cls.hyperparameters
+
+    def express(self, pair: Pair, *args: Any, **values: Any) -> Expr:
+        """k(x, y), from the hyperparameters' current values, each shaped (*batch, count)."""
+        raise NotImplementedError
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self._batch_shape
+
+    @batch_shape.setter
+    def batch_shape(self, value: torch.Size) -> None:
+        self._batch_shape = value
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.stationary
+
+    def is_positive_definite(self, num_dims: int) -> bool | None:
+        return False if self.flaw(self.active_count(num_dims)) else self.positive_definite
+
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
+        self.check_inputs(x1, x2)
+        dtype = self.result_dtype(x1, x2)
+        points = [x1] if x1 is x2 else [x1, x2]
+        # Integers such as timestamps may not survive float32.
+        point_dtype = dtype if all(side.is_floating_point() for side in points) else torch.float64
+        points = [side.to(point_dtype) for side in points]
+        values = {name: hyperparameter.__get__(self) for name, hyperparameter in self.hyperparameters.items()}
+        values = {
+            name: self.hyperparameters[name].flat(value.to(dtype))
+            for name, value in values.items()
+            if torch.is_tensor(value)
+        }
+        if last_dim_is_batch:
+            points = [side.mT.unsqueeze(-1) for side in points]
+            values = {name: value.unsqueeze(-1) for name, value in values.items()}
+        pair = Pair(points, dtype)
+        return pair.operator(
+            self.express(pair, **values), self.smooth, self.decays, partial(self.refuse_if_indefinite, pair.num_dims)
+        )

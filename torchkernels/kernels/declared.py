@@ -1,0 +1,77 @@
+"""The three ways to declare a kernel by one formula in ordinary torch operations."""
+
+import math
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from ..formula.graph import Expr
+from ..formula.terms import DIFFERENCE
+from .base import FormulaKernel
+from .hyperparameters import Hyperparameter
+from .pair import Pair
+
+
+class _Traced(FormulaKernel):
+    formula: Any
+
+    def _trace(self, pair: Pair, argument: Expr, values: dict[str, Tensor]) -> Expr:
+        for name in values:
+            if self.hyperparameters[name].per_axis:
+                raise TypeError(f"{type(self).__name__}.formula takes scalars, and {name} has one value per axis.")
+        return pair.apply(self.formula, argument, **values)
+
+
+class DistanceKernel(_Traced):
+    """k = formula(r), where r = ‖(x − y)/lengthscale‖ under the p-norm `norm`.
+
+    Define `formula(self, r, ...)`, which gets each further `Hyperparameter` by name.
+
+    Example:
+        >>> class StretchedKernel(DistanceKernel):
+        ...     beta = Hyperparameter(0.5, UpTo(2))
+        ...     def formula(self, r, beta):
+        ...         return torch.exp(-(r**beta))
+    """
+
+    lengthscale = Hyperparameter(per_axis=True)
+    norm = 2.0
+
+    def __init__(self, *, norm: float = 2.0, **options: Any) -> None:
+        if not norm >= 1:
+            raise ValueError(f"norm must be in [1, inf], not {norm}.")
+        self._set_up(**options)
+        self.norm = float(norm)
+
+    def express(self, pair: Pair, **values: Tensor) -> Expr:
+        return self._trace(pair, pair.distance(values.pop("lengthscale").reciprocal(), self.norm), values)
+
+    def settings_repr(self) -> dict[str, Any]:
+        return {"norm": None if self.norm == 2 else self.norm}
+
+
+class DotProductKernel(_Traced):
+    """k = formula(t), where t = Σ variance · x · y. Define `formula(self, t, ...)` as for a `DistanceKernel`."""
+
+    stationary: ClassVar[bool] = False
+    variance = Hyperparameter(per_axis=True)
+
+    def express(self, pair: Pair, **values: Tensor) -> Expr:
+        return self._trace(pair, pair.dot(values.pop("variance", None)), values)
+
+
+class AxisProductKernel(_Traced):
+    """k = Πᵢ formula(uᵢ), where u = (x − y)/lengthscale. Define `formula(self, u, ...)` as for a `DistanceKernel`."""
+
+    lengthscale = Hyperparameter(per_axis=True)
+
+    def express(self, pair: Pair, **values: Tensor) -> Expr:
+        weights = values.pop("lengthscale").reciprocal()
+        return pair.reduction(self._trace(pair, DIFFERENCE, values), "product", weights)
+
+
+def largest_exponent(norm: float, num_dims: int) -> float:
+    """The largest s for which exp(−‖τ‖ˢ) is positive definite (Schoenberg; Koldobsky)."""
+    if num_dims == 1:
+        return 2.0
+    return norm if norm <= 2 else 1.0 if num_dims == 2 else -math.inf

@@ -1,0 +1,111 @@
+"""Kernels of the dot product t = Σ variance · x · y."""
+
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.priors import Prior
+from torch import Tensor
+
+from .constraints import NonNegative
+from .declared import DotProductKernel
+from .hyperparameters import Default, Hyperparameter, Value
+
+SIGMOID_FLAW = "tanh of a dot product is indefinite for all parameters. Use PolynomialKernel or ExponentiatedKernel."
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if torch.as_tensor(value).numel() != 1 or not (float(value).is_integer() and value >= 1):
+        raise ValueError(f"{name} must be a positive integer, not {value}.")
+    return int(value)
+
+
+class LinearKernel(DotProductKernel, gpytorch.kernels.LinearKernel):
+    """v·xᵀy + c, with an `offset` c ≥ 0 only if one is asked for. A drop-in for GPyTorch's.
+
+    Its matrix has low rank, so products and solves take time linear in the number of points.
+    """
+
+    variance = Hyperparameter(None, per_axis=True)
+    offset = Hyperparameter(constraint=NonNegative(), optional=True)
+    positive_definite = smooth = True
+
+    def __init__(
+        self,
+        ard_num_dims: int | None = None,
+        variance_prior: Prior | None = None,
+        variance_constraint: Interval | None = None,
+        *,
+        variance: Value | None = None,
+        offset: Value | None = None,
+        **options: Any,
+    ) -> None:
+        options |= {"variance_prior": variance_prior, "variance_constraint": variance_constraint}
+        super().__init__(ard_num_dims=ard_num_dims, variance=variance, offset=offset, **options)
+
+    @staticmethod
+    def formula(t: Tensor, offset: Any = 0) -> Tensor:
+        return t + offset
+
+
+class PolynomialKernel(DotProductKernel, gpytorch.kernels.PolynomialKernel):
+    """(v·xᵀy + c)^power, with c ≥ 0, and a `variance` v only if one is asked for. A drop-in for GPyTorch's."""
+
+    variance = Hyperparameter(per_axis=True, optional=True)
+    offset = Hyperparameter(None, NonNegative())
+    positive_definite = smooth = True
+
+    def __init__(
+        self,
+        power: int = 3,
+        offset_prior: Prior | None = None,
+        offset_constraint: Interval | None = None,
+        *,
+        offset: Value | None = None,
+        variance: Value | None = None,
+        **options: Any,
+    ) -> None:
+        options |= {"offset_prior": offset_prior, "offset_constraint": offset_constraint}
+        super().__init__(offset=offset, variance=variance, **options)
+        self.power = positive_integer("power", power)
+
+    def formula(self, t: Tensor, offset: Tensor) -> Tensor:
+        return LinearKernel.formula(t, offset) ** self.power
+
+    def settings_repr(self) -> dict[str, Any]:
+        return {"power": self.power}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(self.raw_offset_constraint, NonNegative) and not keep_vars:
+            destination[prefix + "raw_offset"] = self.raw_offset_constraint.as_stock(destination[prefix + "raw_offset"])
+
+
+class ExponentiatedKernel(DotProductKernel):
+    """exp(v·xᵀy)."""
+
+    positive_definite = smooth = True
+
+    def __init__(self, *, variance: Value = Default(1), **options: Any) -> None:
+        super().__init__(variance=variance, **options)
+
+    @staticmethod
+    def formula(t: Tensor) -> Tensor:
+        return torch.exp(t)
+
+
+class SigmoidKernel(DotProductKernel):
+    """tanh(v·xᵀy + c), with c ≥ 0. Never a covariance."""
+
+    offset = Hyperparameter(constraint=NonNegative())
+
+    def __init__(self, *, variance: Value = Default(1), offset: Value = Default(1), **options: Any) -> None:
+        super().__init__(variance=variance, offset=offset, **options)
+
+    @staticmethod
+    def formula(t: Tensor, offset: Tensor) -> Tensor:
+        return torch.tanh(t + offset)
+
+    def flaw(self, num_dims: int) -> str:
+        return SIGMOID_FLAW

@@ -1,0 +1,124 @@
+"""What a kernel's declaration builds its formula from."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formula import graph
+from ..formula.graph import Expr
+from ..formula.terms import PRODUCT, Term, formula, norm_terms
+from ..formula.tracing import trace
+from ..operators.kernel import KernelOperator, concatenate
+
+Features = Callable[[Tensor], Tensor]
+
+_norm_terms = lru_cache(maxsize=1024)(norm_terms)
+
+
+class Pair:
+    """A symbolic pair of points. Its methods return expressions, and note the tensors that those refer to.
+
+    Weights are shaped (..., axes), or (..., 1) for all axes. `features` maps float64 points to new ones.
+    """
+
+    def __init__(self, points: list[Tensor], dtype: torch.dtype) -> None:
+        self.points, self.dtype, self.num_dims = points, dtype, points[0].shape[-1]
+        self._parameters: list[Tensor] = []
+        self._num_parameters = self._num_axes = 0
+        self._terms: list[Term] = []
+        self._axes: dict[Features | None, tuple[int, list[Tensor]]] = {}
+
+    def table(self, values: Tensor) -> int:
+        """Appends (..., count) values to the parameters, and says where they start."""
+        self._parameters.append(values)
+        self._num_parameters += values.shape[-1]
+        return self._num_parameters - values.shape[-1]
+
+    def scalar(self, value: Tensor) -> Expr:
+        """A parameter, shaped (..., 1)."""
+        return graph.parameter(self.table(value))
+
+    def apply(self, function: Callable[..., Any], argument: Expr, **values: Tensor | float) -> Expr:
+        """A `function` in torch operations, of an expression and of parameters shaped (..., 1) or fixed numbers."""
+        symbols = {
+            name: self.scalar(value) if torch.is_tensor(value) else graph.wrap(value) for name, value in values.items()
+        }
+        return trace(function, argument, symbols)
+
+    def distance(self, weights: Tensor | None = None, norm: float = 2.0, features: Features | None = None) -> Expr:
+        """‖weights · (x − y)‖."""
+        axis, size = self._place(features)
+        terms, value = _norm_terms(
+            norm if size > 1 else 2.0, axis, self._weights(weights, size), size, len(self._terms), weights is None
+        )
+        self._terms += terms
+        return value
+
+    def dot(self, weights: Tensor | None = None, features: Features | None = None) -> Expr:
+        """Σ weights · x · y."""
+        return self.reduction(PRODUCT, "sum", weights, features)
+
+    def reduction(
+        self, element: Expr, reduction: str, weights: Tensor | None = None, features: Features | None = None
+    ) -> Expr:
+        """The sum or product over axes of an expression in `graph.X`, `graph.Y` and `graph.WEIGHT`."""
+        axis, size = self._place(features)
+        return self._term(
+            Term(element, axis, self._weights(weights, size), size, reduction, fixed_weight=weights is None)
+        )  # type: ignore[arg-type]
+
+    def cosines(self, phases: Features) -> list[Expr]:
+        """cos(φ(x) − φ(y)) for each of the `phases` φ, by the angle-sum identity: no pair takes a cosine."""
+        first, size = self._place(circle(phases))
+        ones = self._weights(None, 2)
+        return [self._term(Term(PRODUCT, axis, ones, 2, fixed_weight=True)) for axis in range(first, first + size, 2)]
+
+    def offset(self, points: Tensor) -> Tensor:
+        """`points` from an origin near the data, for the features of a stationary kernel. It keeps their digits."""
+        origin = self.points[0].detach()[..., :1, :].nan_to_num(0, 0, 0)
+        return points - origin if origin.shape[-2] else points
+
+    def operator(self, profile: Expr, smooth: bool, decays: bool, refuse: Callable[[], None] | None) -> KernelOperator:
+        parameters = concatenate(self._parameters, 1).to(self.dtype)
+        sides = [
+            concatenate([features[side] for _, features in self._axes.values()], 2) for side in range(len(self.points))
+        ]
+        built = formula(profile, tuple(self._terms), self._num_axes, self._num_parameters, smooth, decays)
+        return KernelOperator(parameters, *sides, formula=built, refuse=refuse)
+
+    def _term(self, term: Term) -> Expr:
+        self._terms.append(term)
+        return graph.quantity(len(self._terms) - 1)
+
+    def _place(self, features: Features | None) -> tuple[int, int]:
+        """The first axis and the number of axes of the `features`."""
+        if features not in self._axes:
+            mapped = self.points if features is None else [features(side.double()) for side in self.points]
+            self._axes[features] = self._num_axes, mapped
+            self._num_axes += mapped[0].shape[-1]
+        first, mapped = self._axes[features]
+        return first, mapped[0].shape[-1]
+
+    def _weights(self, weights: Tensor | None, size: int) -> int:
+        if weights is None:
+            return self.table(self.points[0].new_ones(size, dtype=self.dtype))
+        return self.table(weights if weights.shape[-1] == size else weights.expand(*weights.shape[:-1], size))
+
+
+def circle(phases: Features) -> Features:
+    """The cosine and the sine of each phase, side by side."""
+
+    def features(points: Tensor) -> Tensor:
+        angles = phases(points)
+        return torch.stack([angles.cos(), angles.sin()], -1).flatten(-2)
+
+    return features
+
+
+def squared_sines(pair: Pair, rates: Tensor, weights: Tensor) -> Expr:
+    """Σ (weights · sin(rates · τ))², as a squared distance between points on circles."""
+    halves = (weights / 2).expand(*weights.shape[:-1], pair.num_dims).repeat_interleave(2, -1)
+    return pair.distance(halves, features=circle(lambda x: pair.offset(x) * (2 * rates.unsqueeze(-2)))) ** 2

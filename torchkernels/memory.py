@@ -1,0 +1,41 @@
+"""How much memory quadratic storage may take."""
+
+import math
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from . import settings
+
+GIB = 2**30
+
+
+def budget(device: torch.device) -> int:
+    """The bytes that a factorisation or preconditioner may take without being asked for."""
+    chosen = settings.memory_budget.value()
+    if chosen is not None:
+        return chosen
+    return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else 2 * GIB
+
+
+def require(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, copies: int, purpose: str, alternative: str
+) -> None:
+    """Fails at once if dense matrices that were asked for cannot fit."""
+    needed = math.prod(shape) * dtype.itemsize * copies
+    if needed < GIB or device.type not in ("cpu", "cuda"):
+        return
+    if device.type == "cuda":
+        free = (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    else:
+        free = psutil.virtual_memory().available
+    if needed > free:
+        raise MemoryError(
+            f"{purpose} of shape {tuple(shape)} needs {needed / GIB:,.1f} GiB in {dtype}, "
+            f"and {device} has {free / GIB:,.1f} GiB free. {alternative}"
+        )

@@ -1,0 +1,1 @@
+"""LinearOperators for kernel matrices, their sums with noise, and posteriors."""

@@ -1,0 +1,61 @@
+"""Products and dense matrices of an Engine, for autograd. Backward passes recompute the tiles."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.blocked import BlockedTiles
+from ..backends.engine import Engine, Slopes, slopes
+from ..backends.interface import Cotangent, LowRank, Stored
+
+
+def gradients(engine: Engine, cotangent: Cotangent, parameters: Tensor, rows: Tensor, columns: Tensor | None) -> Slopes:
+    """The gradients of Σ cotangent ∘ K. If autograd is recording, blocked torch makes them differentiable in turn."""
+    wanted = rows.requires_grad, columns is not None and columns.requires_grad
+    if not torch.is_grad_enabled():
+        return engine.slopes(cotangent, *wanted)
+    wide, others = parameters.to(rows.dtype), rows if columns is None else columns
+    tiles = (
+        BlockedTiles(engine.formula, wide, rows, others),
+        BlockedTiles(engine.formula.transposed, wide, others, rows),
+    )
+    return slopes(
+        lambda transposed, *args: tiles[transposed].gradient(*args), cotangent.to(rows.dtype), columns is None, *wanted
+    )
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, engine: Engine, rhs: Tensor, parameters: Tensor, rows: Tensor, columns: Tensor | None
+    ) -> Tensor:
+        ctx.engine = engine
+        ctx.save_for_backward(rhs, parameters, rows, columns)
+        return engine.matmul(rhs)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        rhs, parameters, rows, columns = ctx.saved_tensors
+        in_rhs = None
+        if ctx.needs_input_grad[1]:
+            points = (rows, None) if columns is None else (columns, rows)
+            in_rhs = Product.apply(ctx.engine.transposed, cotangent, parameters, *points)
+        if any(ctx.needs_input_grad[2:]):
+            return None, in_rhs, *gradients(ctx.engine, LowRank(cotangent, rhs), parameters, rows, columns)
+        return None, in_rhs, None, None, None
+
+
+class Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, engine: Engine, shape: torch.Size, parameters: Tensor, rows: Tensor, columns: Tensor | None
+    ) -> Tensor:
+        ctx.engine = engine
+        ctx.save_for_backward(parameters, rows, columns)
+        # Detached, so that autograd does not take it for a view and forbid changing it in place.
+        return engine.dense().view(shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *gradients(ctx.engine, Stored(cotangent.reshape(ctx.engine.tiles.shape)), *ctx.saved_tensors)

@@ -1,0 +1,294 @@
+"""The matrix of a formula on two sets of points. It stores only the points and the parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import (
+    DenseLinearOperator,
+    InterpolatedLinearOperator,
+    MatmulLinearOperator,
+    RootLinearOperator,
+)
+from linear_operator.utils.broadcasting import _matmul_broadcast_shape
+from linear_operator.utils.interpolation import left_interp
+from torch import Tensor
+
+from .. import memory, settings
+from ..backends import pairwise, selection, spatial
+from ..backends.elementwise import Program, run, transforms_active
+from ..backends.engine import Engine
+from ..backends.interface import LowRank
+from ..batching import as_columns, common_shape, same_index, with_batch
+from ..formula.graph import ZERO, quantity, substitute
+from ..formula.primitives import derivative
+from ..formula.terms import CONSTANT, PRODUCT, Formula, Term, combine, formula
+from .autograd import Dense, Product, gradients
+from .eager import eager
+from .exact import ExactOperator
+
+_MAX_FUSED_RANK = 256
+
+
+class KernelOperator(ExactOperator):
+    """k(rows, columns), where no `columns` means the rows themselves.
+
+    `parameters` is (..., num_parameters), and sets the dtype. Points are (..., n, num_axes), and may be float64 under
+    float32 parameters. `refuse` raises if the kernel is known to be indefinite.
+    """
+
+    def __init__(
+        self,
+        parameters: Tensor,
+        rows: Tensor,
+        columns: Tensor | None = None,
+        *,
+        formula: Formula,
+        refuse: Callable[[], None] | None = None,
+    ) -> None:
+        if columns is None and not formula.symmetric:
+            columns = rows
+        points = [rows] if columns is None else [rows, columns]
+        batch_shape = common_shape(parameters.shape[:-1], *[side.shape[:-2] for side in points])
+        self.parameters = with_batch(parameters, batch_shape, 1)
+        self.points = [with_batch(side, batch_shape, 2) for side in points]
+        super().__init__(self.parameters, *self.points, formula=formula, refuse=refuse)
+        self.formula, self.refuse, self.symmetric = formula, refuse, columns is None
+        self._shape = torch.Size([*batch_shape, rows.shape[-2], points[-1].shape[-2]])
+        self._prepared: tuple[Any, Engine] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prepared": None}
+
+    def _like(self, parameters: Tensor, *points: Tensor) -> KernelOperator:
+        return KernelOperator(parameters, *points, formula=self.formula, refuse=self.refuse)
+
+    def _size(self) -> torch.Size:
+        return self._shape
+
+    def _transpose_nonbatch(self) -> KernelOperator:
+        if self.symmetric:
+            return self
+        return KernelOperator(self.parameters, *self.points[::-1], formula=self.formula.transposed, refuse=self.refuse)
+
+    def _expand_batch(self, batch_shape: Sequence[int]) -> KernelOperator:
+        return self._like(self.parameters.expand(*batch_shape, -1), *self.points)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> KernelOperator:
+        rows = self.points[0][batch_indices][..., row_index, :]
+        if self.symmetric and same_index(row_index, col_index):
+            return self._like(self.parameters[batch_indices], rows)
+        return self._like(self.parameters[batch_indices], rows, self.points[-1][batch_indices][..., col_index, :])
+
+    def _wide_parameters(self) -> Tensor:
+        return self.parameters.to(self.points[0].dtype)
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        rows, columns = self.points[0][*batch_indices, row_index], self.points[-1][*batch_indices, col_index]
+        return pairwise.entries(self.formula, self._wide_parameters()[batch_indices], rows, columns).to(self.dtype)
+
+    @eager
+    def _diagonal(self) -> Tensor:
+        parameters, rows, columns = self._wide_parameters().unsqueeze(-2), self.points[0], self.points[-1]
+        if self.symmetric and all(term.distance for term in self.formula.terms):
+            # One value serves every point, except one that is not finite.
+            return (pairwise.at_zero(self.formula, parameters) + rows.sum(-1) * 0).to(self.dtype)
+        return pairwise.entries(self.formula, parameters, rows, columns).to(self.dtype)
+
+    def _is_small(self) -> bool:
+        return transforms_active() or selection.is_small(self.formula, self._shape.numel(), self.device)
+
+    def _flat(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        count = math.prod(self._shape[:-2])
+        rows, *columns = (side.reshape(count, *side.shape[-2:]) for side in self.points)
+        return self.parameters.reshape(count, -1), rows, columns[0] if columns else None
+
+    def _engine(self, flat: tuple[Tensor, Tensor, Tensor | None]) -> Engine:
+        key = settings.current(), [tensor._version for tensor in self._args if not tensor.is_inference()]
+        prepared = self._prepared
+        if prepared is None or prepared[0] != key:
+            with torch.no_grad():
+                engine = Engine(
+                    selection.choose(self.formula, self.device), settings.process_group.value(), self.formula, *flat
+                )
+            prepared = self._prepared = key, engine
+        return prepared[1]
+
+    @eager
+    def to_dense(self) -> Tensor:
+        alternative = "Products (operator @ v), solves, diagonals and slices need no dense matrix."
+        memory.require(self._shape, self.dtype, self.device, 1, "A dense kernel matrix", alternative)
+        if self._is_small():
+            return (
+                pairwise.matrix(self.formula, self._wide_parameters(), self.points[0], self.points[-1])
+                .to(self.dtype)
+                .contiguous()
+            )
+        flat = self._flat()
+        return Dense.apply(self._engine(flat), self._shape, *flat)
+
+    def matmul(self, other: Any) -> Any:
+        if isinstance(other, LinearOperator):
+            return super().matmul(other)
+        if other.shape[max(-2, -other.dim())] != self._shape[-1]:
+            _matmul_broadcast_shape(self._shape, other.shape)
+        return self._matmul(other)
+
+    @eager
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        if rhs.dim() == 1:
+            return self._matmul(rhs.unsqueeze(-1)).squeeze(-1)
+        if rhs.dtype.itemsize == 2 and rhs.is_floating_point():
+            rhs = rhs.to(self.dtype)
+        if (rhs.dtype, rhs.device) != (self.dtype, self.device):
+            raise TypeError(
+                f"The right-hand side is {rhs.dtype} on {rhs.device}; expected the kernel matrix's {self.dtype} on {self.device}."
+            )
+        if self.formula.low_rank and settings.backend.value() == "auto":
+            rows, scales, columns = self._factors()
+            return (rows @ (scales.mT * (columns.mT @ rhs.double()))).to(self.dtype)
+        if not (rhs.numel() and self._shape.numel()):
+            return pairwise.exact_matmul(self[..., :0].to_dense(), rhs[..., :0, :])
+        if self._is_small() and settings.process_group.value() is None:
+            return pairwise.exact_matmul(self.to_dense(), rhs)
+        columns, restore = as_columns(rhs, self._shape[:-2])
+        flat = self._flat()
+        return restore(Product.apply(self._engine(flat), columns, *flat))
+
+    def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Tensor | None, ...]:
+        sides = [side.unsqueeze(-1) if side.dim() == 1 else side for side in (left_vecs, right_vecs)]
+        batch_shape = common_shape(*[side.shape[:-2] for side in sides])
+        cotangent = LowRank(*[as_columns(with_batch(side, batch_shape, 2), self._shape[:-2])[0] for side in sides])
+        if not self._shape.numel():
+            return tuple(map(torch.zeros_like, self._args))
+        with torch.enable_grad():
+            flat = self._flat()
+        slopes = gradients(self._engine(flat), cotangent, *flat)
+        return tuple(
+            None if slope is None else slope.reshape(argument.shape).to(argument.dtype)
+            for slope, argument in zip(slopes, self._args, strict=False)
+        )
+
+    def _factors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """(rows · scales) @ columnsᵀ, in float64, for a formula of low rank."""
+        terms, profile = self.formula.terms, self.formula.profile
+        constant = substitute(profile, {quantity(index): ZERO for index in range(len(terms))})
+        slopes = [derivative(profile, quantity(index)) for index in range(len(terms))]
+        parameters = self.parameters.double().unsqueeze(-2)
+        offset, *factors = (
+            value.expand(parameters.shape[:-1]).unsqueeze(-1)
+            for value in run(Program((constant, *slopes), ()), parameters)
+        )
+        scales = [
+            factor * parameters.narrow(-1, term.weight, term.size) for factor, term in zip(factors, terms, strict=True)
+        ]
+        sides = [
+            torch.cat(
+                [*[side.narrow(-1, term.axis, term.size) for term in terms], side.new_ones(*side.shape[:-1], 1)], -1
+            ).double()
+            for side in self.points
+        ]
+        return sides[0], torch.cat([*scales, offset], -1), sides[-1]
+
+    def check_definite(self) -> None:
+        if self.refuse is not None:
+            self.refuse()
+
+    def low_rank(self) -> tuple[Tensor, Tensor] | None:
+        return self._factors()[:2] if self.formula.low_rank and self.symmetric else None
+
+    def positions(self) -> Tensor:
+        rows = self.points[0].double()
+        return (rows - rows.mean(0)) * spatial.axis_scales(self.formula, self.parameters)
+
+    def submatrices(self, index: Tensor) -> Tensor:
+        return self._like(self.parameters, *[side[index] for side in self.points]).to_dense()
+
+    def density(self) -> float:
+        return 1.0 if self._is_small() else self._engine(self._flat()).density
+
+    def mul(self, other: Any) -> LinearOperator:
+        if isinstance(other, int | float):
+            return self._mul_constant(self.parameters.new_tensor(other))
+        if torch.is_tensor(other) and all(size == 1 for size in other.shape[-2:]):
+            return self._mul_constant(other.reshape(other.shape[:-2]))
+        return super().mul(other)
+
+    def _mul_constant(self, other: Tensor) -> KernelOperator:
+        parameters = concatenate([self.parameters, other.to(self.dtype).unsqueeze(-1)], 1)
+        return KernelOperator(
+            parameters, *self.points, formula=combine((self.formula, CONSTANT), (0, 0), True), refuse=self.refuse
+        )
+
+    def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
+        other = other.evaluate_kernel()
+        factor = fusable_form(other) if other.matrix_shape == self.matrix_shape else None
+        return super()._mul_matrix(other) if factor is None else fuse([self, factor], product=True)
+
+    def _add_operator(self, other: LinearOperator) -> LinearOperator:
+        term = fusable_form(other) if other.matrix_shape == self.matrix_shape else None
+        return super()._add_operator(other) if term is None else fuse([self, term], product=False)
+
+
+def concatenate(tensors: Sequence[Tensor], event_dims: int) -> Tensor:
+    """Joins along the last dimension, after broadcasting the batch shapes."""
+    if len(tensors) == 1:
+        return tensors[0]
+    batch_shape = common_shape(*[tensor.shape[:-event_dims] for tensor in tensors])
+    return torch.cat([with_batch(tensor, batch_shape, event_dims) for tensor in tensors], -1)
+
+
+def fuse(operators: Sequence[KernelOperator], product: bool) -> KernelOperator:
+    """One operator for the elementwise sum or product. Operators on the same points share their axes."""
+    if len(operators) == 1:
+        return operators[0]
+    distinct: dict[tuple[int, ...], tuple[int, list[Tensor]]] = {}
+    first_axes, num_axes = [], 0
+    for operator in operators:
+        key = tuple(map(id, operator.points))
+        if key not in distinct:
+            distinct[key] = num_axes, operator.points
+            num_axes += operator.formula.num_axes
+        first_axes.append(distinct[key][0])
+    sides = (0,) if all(operator.symmetric for operator in operators) else (0, -1)
+    return KernelOperator(
+        concatenate([operator.parameters for operator in operators], 1),
+        *[concatenate([points[side] for _, points in distinct.values()], 2) for side in sides],
+        formula=combine(tuple(operator.formula for operator in operators), tuple(first_axes), product),
+    )
+
+
+def outer_product(left: Tensor, right: Tensor | None = None) -> KernelOperator:
+    """left @ rightᵀ, as an operator that can be fused."""
+    rank = left.shape[-1]
+    dot = formula(quantity(0), (Term(PRODUCT, 0, 0, rank, fixed_weight=True),), rank, rank, True, False)
+    return KernelOperator(left.new_ones(rank), left, right, formula=dot)
+
+
+def fusable_form(operator: LinearOperator) -> KernelOperator | None:
+    """`operator` as one of ours, if it is one, or constant, or of low rank as LinearKernel and IndexKernel give."""
+    if isinstance(operator, KernelOperator):
+        return operator
+    if (
+        isinstance(operator, DenseLinearOperator)
+        and operator.tensor.stride()[-2:] == (0, 0)
+        and operator.tensor.numel()
+    ):
+        points = [operator.tensor.new_empty(size, 0) for size in dict.fromkeys(operator.matrix_shape)]
+        return KernelOperator(operator.tensor[..., 0, :1], *points, formula=CONSTANT)
+    if isinstance(operator, RootLinearOperator) and operator.root.size(-1) <= _MAX_FUSED_RANK:
+        return outer_product(operator.root.to_dense())
+    if isinstance(operator, MatmulLinearOperator) and operator.left_linear_op.size(-1) <= _MAX_FUSED_RANK:
+        return outer_product(operator.left_linear_op.to_dense(), operator.right_linear_op.to_dense().mT)
+    if isinstance(operator, InterpolatedLinearOperator) and operator.base_linear_op.size(-1) <= _MAX_FUSED_RANK:
+        base = operator.base_linear_op.to_dense()
+        identity = torch.eye(base.shape[-1], dtype=base.dtype, device=base.device)
+        return outer_product(
+            left_interp(operator.left_interp_indices, operator.left_interp_values, base),
+            left_interp(operator.right_interp_indices, operator.right_interp_values, identity),
+        )
+    return None

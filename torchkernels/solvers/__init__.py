@@ -1,0 +1,1 @@
+"""Solves and log-determinants of a covariance plus diagonal noise, to a stated accuracy."""

@@ -1,0 +1,159 @@
+"""Approximates a covariance plus noise as U⁻¹(I + GᵀG)U⁻ᵀ.
+
+G comes from a randomly pivoted Cholesky factorisation, and captures the long range. U whitens what is left: it is
+diagonal, or a Vecchia factor in which each point conditions on a few neighbours. The solver works on U A Uᵀ, so U is
+never inverted. Everything is float64, since Woodbury's formula cancels as many digits as the condition number has.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from .. import memory
+from ..backends.blocked import block_elements
+from .conjugate_gradients import Breakdown
+from .costs import costs
+from .direct import require_finite
+from .neighbours import earlier_neighbours
+from .signal import Signal
+
+NEIGHBOURS = 31
+_FIRST_BLOCK = 64
+_SMALL_REMAINDER = 0.25  # Relative to the noise.
+_SHORT_RANGE = 0.5  # The share of the variance that the first block leaves when low rank is hopeless.
+_MAX_SPATIAL_AXES = 4
+_SPATIAL_ITERATIONS = 25
+
+
+class _Diagonal:
+    def __init__(self, variances: Tensor) -> None:
+        self.diagonal = variances.rsqrt()
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return vectors * self.diagonal[:, None]
+
+    apply_transposed = apply
+
+
+class _Vecchia:
+    """Row i of U holds `weights[i]` in columns `index[i]`, the last of which is i."""
+
+    def __init__(self, index: Tensor, weights: Tensor) -> None:
+        self.index, self.weights, self.diagonal = index, weights, weights[:, -1]
+        columns, order = index.flatten().int().sort(stable=True)
+        starts = torch.searchsorted(columns, torch.arange(len(index), device=index.device, dtype=columns.dtype))
+        self.transposed = order // index.shape[1], starts, weights.flatten()[order]
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return embedding_bag(self.index, vectors.contiguous(), mode="sum", per_sample_weights=self.weights)
+
+    def apply_transposed(self, vectors: Tensor) -> Tensor:
+        rows, starts, weights = self.transposed
+        return embedding_bag(rows, vectors.contiguous(), starts, mode="sum", per_sample_weights=weights)
+
+
+class Preconditioner:
+    def __init__(self, signal: Signal, noise: Tensor, generator: torch.Generator | None) -> None:
+        self.generator, self.size = generator, len(noise)
+        variances = signal.diagonal().double()
+        require_finite(covariance=variances, noise=noise)
+        # Rounding in the signal's entries acts as noise of about this size.
+        jitter = variances.abs() * max(30 * torch.finfo(signal.dtype).eps, 1e-12) + 1e-100
+        noise = noise.maximum(jitter)
+        positions = _spatial(signal.positions())
+        factor, remainder = self._low_rank(signal, variances, noise, jitter, give_up=positions is not None)
+
+        self.expected_iterations = 5 + 10 * math.sqrt(remainder)
+        self.whitening: _Diagonal | _Vecchia = _Diagonal(noise)
+        if positions is not None and (not len(factor) or self._neighbours_pay(signal, len(factor))):
+            self.whitening = self._vecchia(signal, positions, factor, noise + jitter)
+            self.expected_iterations = _SPATIAL_ITERATIONS
+        for block in factor.split(max(16, block_elements(noise.device) // self.size)) if len(factor) else ():
+            block.copy_(self.whitening.apply(block.mT).mT)
+        self.factor = factor
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        core = torch.linalg.cholesky_ex(torch.addmm(identity, factor, factor.mT)).L
+        self.inverse_core = torch.linalg.solve_triangular(core, identity, upper=False)
+        self.logdet = 2 * (core.diagonal().log().sum() - self.whitening.diagonal.log().sum())
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        """(I + GᵀG)⁻¹ vectors."""
+        projected = self.inverse_core.mT @ (self.inverse_core @ (self.factor @ vectors))
+        return torch.addmm(vectors, self.factor.mT, projected, alpha=-1)
+
+    def sample(self, count: int) -> Tensor:
+        """Columns drawn from N(0, I + GᵀG)."""
+        normals = self.factor.new_empty(self.size + len(self.factor), count).normal_(generator=self.generator)
+        return torch.addmm(normals[: self.size], self.factor.mT, normals[self.size :])
+
+    def _low_rank(
+        self, signal: Signal, variances: Tensor, noise: Tensor, jitter: Tensor, give_up: bool
+    ) -> tuple[Tensor, float]:
+        """F with FᵀF ≈ signal, and the mean variance that it leaves, relative to the noise."""
+        affordable = memory.budget(noise.device) // 2 // (8 * self.size)
+        limit = min(int(costs(noise.device).rank * math.sqrt(self.size)), affordable, self.size)
+        factor, residual, rank = noise.new_empty(limit, self.size), variances.clamp_min(0), 0
+        total = remainder = float((residual / noise).mean())
+        while rank < limit and remainder > _SMALL_REMAINDER:
+            count = min(max(_FIRST_BLOCK, min(2 * rank, limit // 4)), limit - rank)
+            # Sampling without replacement, in proportion to the variance that is left.
+            pivots = (
+                (residual / noise / torch.empty_like(noise).exponential_(generator=self.generator)).topk(count).indices
+            )
+            block = factor[rank : rank + count]
+            block.copy_(signal[pivots].to_dense()).addmm_(factor[:rank, pivots].mT, factor[:rank], alpha=-1)
+            corner = block[:, pivots]
+            root, failed = torch.linalg.cholesky_ex(corner + torch.diag(jitter[pivots]))
+            if failed:
+                if torch.linalg.cholesky_ex(corner + torch.diag(noise[pivots])).info:
+                    require_finite(covariance=block)
+                    raise Breakdown
+                break
+            block.copy_(torch.linalg.solve_triangular(root.mT, block.mT, upper=True, left=False).mT)
+            residual = (residual - torch.einsum("rn,rn->n", block, block)).clamp_min(0)
+            rank, remainder = rank + count, float((residual / noise).mean())
+            if give_up and rank == count and remainder > max(_SHORT_RANGE * total, 10):
+                return factor[:0].clone(), total
+        return factor[:rank], remainder
+
+    def _neighbours_pay(self, signal: Signal, rank: int) -> bool:
+        cost = costs(signal.device)
+        iteration = cost.iteration + self.size * (self.size * signal.density() * cost.pair + 16 * rank * cost.byte)
+        build = self.size * (cost.neighbours + (NEIGHBOURS + 1) * rank * (24 * cost.byte + 64 * cost.flop))
+        return (self.expected_iterations - _SPATIAL_ITERATIONS) * iteration > build
+
+    def _vecchia(self, signal: Signal, positions: Tensor, factor: Tensor, noise: Tensor) -> _Vecchia:
+        order = torch.randperm(self.size, generator=self.generator, device=noise.device)
+        index = torch.empty(self.size, NEIGHBOURS + 1, dtype=torch.long, device=noise.device)
+        index[order] = torch.cat([order[earlier_neighbours(positions[order], NEIGHBOURS)], order[:, None]], 1)
+        last = noise.new_zeros(NEIGHBOURS + 1, 1)
+        last[-1] = 1
+        features = factor.mT.contiguous()
+        weights, failures = [], []
+        for group in index.split(
+            2 * block_elements(noise.device) // ((NEIGHBOURS + 1) * (NEIGHBOURS + 1 + len(factor)))
+        ):
+            local = features[group]
+            matrices = torch.baddbmm(signal.submatrices(group).double(), local, local.mT, alpha=-1)
+            # A point that fills a gap among its own neighbours is cut loose, and gets weight 0.
+            real = group != group[:, -1:]
+            real[:, -1] = True
+            matrices *= real.unsqueeze(-1) & real.unsqueeze(-2)
+            matrices.diagonal(dim1=-2, dim2=-1).add_(noise[group])
+            root, failed = torch.linalg.cholesky_ex(matrices)
+            weights.append(torch.linalg.solve_triangular(root.mT, last, upper=True).squeeze(-1))
+            failures.append(failed)
+        if torch.cat(failures).any():
+            raise Breakdown
+        return _Vecchia(index, torch.cat(weights))
+
+
+def _spatial(positions: Tensor | None) -> Tensor | None:
+    """The axes along which the points spread, if they are few enough for near neighbours to tell much."""
+    if positions is None or len(positions) <= 2 * NEIGHBOURS:
+        return None
+    spreads = positions.std(0)
+    positions = positions[:, spreads > 0.05 * spreads.max()]
+    return positions if 0 < positions.shape[1] <= _MAX_SPATIAL_AXES else None
