@@ -16,6 +16,7 @@ from torch import Tensor
 from .batching import common_shape
 from .operators.eager import eager
 from .operators.exact import ExactOperator, differentiable_solve
+from .operators.kernel import outer_product
 from .operators.posterior import Conditioning, PosteriorOperator
 
 _SHARED_BLOCK_ENTRIES = 2**20  # A test × train matrix this small is evaluated once, for the mean and the variance.
@@ -91,6 +92,8 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         mean = (_multiply(cross, weights).squeeze(-1) + test_mean).to(prior.dtype)
         if gpytorch_settings.skip_posterior_variances.on():
             return mean, ZeroLinearOperator(*prior.shape, dtype=prior.dtype, device=prior.device)
+        if cache.system.woodbury and not tracked and (factors := prior.low_rank()):
+            return mean, outer_product(factors[0] @ cache.system.woodbury.posterior_scales(), factors[0], prior.dtype)
         batch_shape = common_shape(prior.batch_shape, cache.covariance.batch_shape)
         prior, cross = (
             part if part.batch_shape == batch_shape else part._expand_batch(batch_shape) for part in (prior, cross)

@@ -1,8 +1,8 @@
 """What every backend supplies, and the data that it is given. Tensors here have exactly one batch dimension."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -84,25 +84,48 @@ class Tiles:
         """The gradient of Σ cotangent ∘ K in the parameters and, if asked for, in the rows."""
         raise NotImplementedError
 
+
+class CompiledTiles(Tiles):
+    """Tile loops that keep rows along the hardware's lanes, where dense matrices are best read and written transposed."""
+
+    def _transposed_dense(self) -> Tensor:
+        raise NotImplementedError
+
+    def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
+        """Each row's share of the gradient, shaped (batch, n, learnable parameters [+ axes])."""
+        raise NotImplementedError
+
+    @cached_property
+    def _transposed(self) -> Self:
+        return replace(self, formula=self.formula.transposed, rows=self.columns, columns=self.rows)
+
+    def dense(self) -> Tensor:
+        _, n, m = self.shape
+        if m < min(n, TILE // 4):
+            return self._transposed_dense().mT.contiguous()
+        return self._transposed._transposed_dense()
+
+    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+        by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
+        if by_rows and not in_rows and self.shape[2] >= TILE:
+            return self._transposed.gradient(cotangent.transposed(), in_rows)
+        sums, learnable = self._row_gradients(cotangent, in_rows), self.formula.learnable
+        in_parameters = sums[..., : len(learnable)].sum(1)
+        if len(learnable) < self.formula.num_parameters:
+            index = torch.tensor(learnable, device=sums.device)
+            in_parameters = torch.zeros_like(self.parameters).index_copy_(1, index, in_parameters)
+        return in_parameters, sums[..., len(learnable) :] if in_rows else None
+
     def schedule(self, wanted_splits: int) -> tuple[Runs, int]:
         """The columns to visit, and into how many parts they are split to give parallel work."""
         if self.runs is not None:
             return self.runs, 1
         return _even_runs(self.shape[2], wanted_splits, self.rows.device)
 
-    def split_gradient(self, sums: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Unpacks per-row sums, shaped (batch, n, learnable parameters [+ axes])."""
-        learnable = self.formula.learnable
-        in_parameters = sums[..., : len(learnable)].sum(1)
-        if len(learnable) < self.formula.num_parameters:
-            index = torch.tensor(learnable, device=sums.device)
-            in_parameters = torch.zeros_like(self.parameters).index_copy_(1, index, in_parameters)
-        return in_parameters, sums[..., len(learnable) :] if sums.shape[-1] > len(learnable) else None
-
 
 @lru_cache(maxsize=64)
 def _even_runs(size: int, wanted_splits: int, device: torch.device) -> tuple[Runs, int]:
-    step = TILE * ceil_div(size, TILE * wanted_splits)
+    step = 2 * TILE * ceil_div(size, 2 * TILE * wanted_splits)
     bounds = [(start, min(start + step, size)) for start in range(0, size, step)]
     return Runs(*(torch.tensor(values, device=device) for values in (range(len(bounds) + 1), bounds))), len(bounds)
 

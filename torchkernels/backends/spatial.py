@@ -61,11 +61,11 @@ def in_tiles(values: Tensor) -> Tensor:
     return torch.cat([values, spare]).unflatten(0, (-1, TILE))
 
 
-def _bound(formula: Formula, parameters: Tensor, gaps: Tensor) -> Tensor:
+def largest_value(formula: Formula, parameters: Tensor, gaps: Tensor) -> Tensor:
     """The largest |k| between points that are at least `gaps` apart along each axis."""
     if formula.num_parameters > len(formula.learnable):
         learnable = torch.tensor(formula.learnable, device=parameters.device)
-        parameters = parameters.index_copy(0, learnable, parameters[learnable].abs())
+        parameters = parameters.index_copy(-1, learnable, parameters[..., learnable].abs())
     else:
         parameters = parameters.abs()
     return entries(formula, parameters, gaps, gaps.new_zeros(gaps.shape[-1]))
@@ -80,7 +80,7 @@ def sort_if_sparse(formula: Formula, parameters: Tensor, points: Tensor) -> Sort
     widths = (high - low) * scales
     # Points that are not finite make these NaN, and are then never sorted or skipped.
     gap = (high - low) / 3 * (widths == widths.max())
-    peak, far = _bound(formula, parameters, torch.stack([gap * 0, gap])).tolist()
+    peak, far = largest_value(formula, parameters, torch.stack([gap * 0, gap])).tolist()
     if not far < tolerance * peak:
         return None
     order = tile_order(points, scales)
@@ -99,7 +99,7 @@ def near_runs(formula: Formula, parameters: Tensor, rows: Tensor, sorting: Sorti
 
     def near(box_low: Tensor, box_high: Tensor, tiles: Tensor | slice) -> Tensor:
         gaps = torch.maximum(box_low[:, None] - high[tiles], low[tiles] - box_high[:, None]).clamp_min_(0)
-        return ~(_bound(formula, parameters, gaps) < sorting.negligible)
+        return ~(largest_value(formula, parameters, gaps) < sorting.negligible)
 
     step = max(TILE, _BOUNDS_PER_BLOCK.get(rows.device.type, 0) // low.numel())
     edges = []

@@ -48,12 +48,23 @@ def exp2(x: Expr, dtype: torch.dtype) -> Expr:
     return polynomial(x - whole, (1, *_economised(_exp2_tail, 0, 1, dtype))) * node("power_of_two", whole)
 
 
-def log2(x: Expr, dtype: torch.dtype) -> Expr:
-    whole = node("exponent", x)
+def finite_log2(x: Expr, dtype: torch.dtype) -> Expr:
+    """Right for positive, normal numbers, and NaN. Infinity counts as the next power of two."""
     mantissa = node("mantissa", x)
     ratio = (mantissa - 1) / (mantissa + 1)
-    finite = whole + ratio * polynomial(square(ratio), _economised(_atanh_series, 0, 0.0295, dtype))
-    return if_less(x, math.inf, if_less(0, x, finite, if_equal(x, 0, -math.inf, math.nan)), x)
+    return if_equal(
+        x, x, node("exponent", x) + ratio * polynomial(square(ratio), _economised(_atanh_series, 0, 0.0295, dtype)), x
+    )
+
+
+def log2(x: Expr, dtype: torch.dtype) -> Expr:
+    return if_less(x, math.inf, if_less(0, x, finite_log2(x, dtype), if_equal(x, 0, -math.inf, math.nan)), x)
+
+
+def nearest_integer(x: Expr, dtype: torch.dtype) -> Expr:
+    """For |x| under 1/(2·eps). On a GPU, two additions are quicker than a rounding instruction."""
+    shift = 1.5 / torch.finfo(dtype).eps
+    return x + shift - shift
 
 
 def expm1(x: Expr, dtype: torch.dtype) -> Expr:
@@ -73,11 +84,11 @@ def tanh(x: Expr, dtype: torch.dtype) -> Expr:
 
 def sine(x: Expr, dtype: torch.dtype, shift: float = 0.0) -> Expr:
     """sin(x + shift·π), with π subtracted in two parts so that large arguments keep their phase."""
-    half_turns = node("floor", x / math.pi + (0.5 + shift))
+    half_turns = node("round", x / math.pi + shift)
     pi_high = torch.tensor(math.pi, dtype=dtype).item()
     multiple = half_turns - shift
     rest = clamp(x - multiple * pi_high - multiple * math.sin(pi_high), -1.6, 1.6)
-    sign = 1 - 2 * (half_turns - 2 * node("floor", half_turns / 2))
+    sign = 1 - 4 * absolute(half_turns / 2 - node("round", half_turns / 2))
     return sign * rest * polynomial(square(rest), (1, *_economised(_sine_tail, 0, 2.56, dtype)))
 
 

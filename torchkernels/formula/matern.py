@@ -17,7 +17,6 @@ from .graph import TINY, Expr, absolute, clamp, if_less, node, polynomial
 
 MAX_CLOSED_FORM = 12
 LARGEST_ORDER = 1e12  # Beyond this, the profile is within 1e-12 of the Gaussian.
-_KNEE = 4.0  # Pieces are equal in sign(w)·log2(1 + |w|/knee), where w = log2(r²/centre).
 _STEP = 2e-3
 _STENCILS = ((0, 0, 12, 0, 0), (1, -8, 0, 8, -1), (-1, 16, -30, 16, -1))
 _SERIES_BELOW = -40.0
@@ -25,14 +24,24 @@ _NODES = 256
 
 
 class _Grid(NamedTuple):
+    """The pieces are equal in w/(|w| + knee), where w = log2(r²/centre) runs from `lowest` to `highest`."""
+
     pieces: int
     degree: int
-    pieces_below_centre: int
-    pieces_per_unit: float
+    knee: float
+    lowest: float
+    highest: float
+
+    def linear_map(self) -> tuple[float, float]:
+        """Slope and intercept that put the middle of each piece at its number."""
+        low, high = (w / (abs(w) + self.knee) for w in (self.lowest, self.highest))
+        # The map has a kink at 0, which must fall between two pieces.
+        below = round(self.pieces * low / (low - high))
+        return below / -low, below - 0.5
 
 
 # Sixteen float32 values fill one vector register, where a lookup is a single permutation.
-_GRIDS = {torch.float32: _Grid(16, 6, 11, 2.1), torch.float64: _Grid(48, 9, 36, 4.51)}
+_GRIDS = {torch.float32: _Grid(16, 6, 20, -134, 15), torch.float64: _Grid(64, 8, 36, -1010, 21)}
 
 
 def closed_form(squared: Expr, nu: float) -> Expr | None:
@@ -48,17 +57,16 @@ def tabulated(squared: Expr, nu: Expr, start: int, dtype: torch.dtype) -> Expr:
     """The profile, from a `table` that lies at entry `start` of the parameters."""
     grid = _GRIDS[dtype]
     centre = node("detach", node("log2", 2 + 1 / nu))
-    offset = node("log2", squared) - centre
-    stretched = node("log2", 1 + absolute(offset) / _KNEE)
-    position = if_less(offset, 0, -stretched, stretched) * grid.pieces_per_unit + grid.pieces_below_centre
-    position = clamp(position, high=grid.pieces - 2**-10)
-    piece = if_less(0, position, node("floor", position), 0)
+    offset = node("finite_log2", squared) - centre
+    slope, intercept = grid.linear_map()
+    position = clamp(offset / (absolute(offset) + grid.knee) * slope + intercept, high=grid.pieces - 0.501)
+    piece = node("round", if_less(0, position, position, 0))
     stride = grid.pieces * (grid.degree + 1)
     coefficients = [
         node("lookup", piece, node("log", nu), data=(start + power * grid.pieces, grid.pieces, stride, 2))
         for power in range(grid.degree + 1)
     ]
-    fitted = node("exp2", -node("exp2", polynomial(position - piece - 0.5, coefficients)))
+    fitted = node("exp2", -node("exp2", polynomial(position - piece, coefficients)))
     # The first-order term at 0 gives autograd the curvature of coincident points.
     return if_less(squared, TINY, 1 - squared * if_less(1, nu, 0.5 + 0.5 / (nu - 1), 0), fitted)
 
@@ -77,8 +85,9 @@ def table(nu: Tensor, dtype: torch.dtype) -> Tensor:
 def _fitting_constants(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
     grid = _GRIDS[dtype]
     local = np.polynomial.chebyshev.chebpts1(grid.degree + 1) / 2
-    stretched = (local[:, None] + 0.5 + np.arange(grid.pieces) - grid.pieces_below_centre) / grid.pieces_per_unit
-    offsets = np.sign(stretched) * _KNEE * (2 ** np.abs(stretched) - 1) * math.log(2)
+    slope, intercept = grid.linear_map()
+    mapped = (local[:, None] + np.arange(grid.pieces) - intercept) / slope
+    offsets = grid.knee * mapped / (1 - np.abs(mapped)) * math.log(2)
     stencils = np.array(_STENCILS) / 12 / _STEP ** np.arange(3)[:, None]
     arrays = offsets.ravel(), np.linalg.inv(np.vander(local, increasing=True)), stencils
     return tuple(torch.tensor(array, device=device) for array in arrays)

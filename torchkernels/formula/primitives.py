@@ -68,11 +68,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(lambda _, a, b: (1, 1), torch.add, "{0} + {1}", "add"),
     "sub": Primitive(lambda _, a, b: (1, -1), torch.sub, "{0} - {1}", "sub"),
     "mul": Primitive(lambda _, a, b: (b, a), torch.mul, "{0} * {1}", "mul"),
-    "div": Primitive(lambda result, a, b: (1 / b, -result / b), torch.div, "{0} / {1}", "div"),
+    "div": Primitive(lambda result, a, b: (1 / b, -result / b), torch.div, "divide({0}, {1})", "div"),
     "square": Primitive(lambda _, a: [2 * a], lambda a: a * a, "{0} * {0}", "square"),
     "sqrt": Primitive(lambda result, a: [0.5 / result], torch.sqrt, "tl.sqrt({0})", "sqrt", singular=True),
     "abs": Primitive(lambda _, a: [if_less(0, a, 1, if_less(a, 0, -1, 0))], torch.abs, "tl.abs({0})", "abs"),
     "floor": Primitive(None, torch.floor, "tl.floor({0})", "floor"),
+    "round": Primitive(None, torch.round, llvm="round", expansion=_unary(elementary.nearest_integer)),
     "detach": Primitive(None, expansion=lambda call, _: call.args[0]),
     "if_less": Primitive(
         None,
@@ -91,6 +92,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "expm1": Primitive(lambda _, a: [node("exp", a)], torch.expm1, expansion=_unary(elementary.expm1)),
     "log": Primitive(lambda _, a: [1 / a], torch.log, expansion=_unary(lambda a, _: LN2 * node("log2", a))),
     "log2": Primitive(lambda _, a: [1 / LN2 / a], torch.log2, "log2({0})", expansion=_unary(elementary.log2)),
+    "finite_log2": Primitive(
+        lambda _, a: [1 / LN2 / a], torch.log2, "log2({0})", expansion=_unary(elementary.finite_log2)
+    ),
     "log1p": Primitive(lambda _, a: [1 / (1 + a)], torch.log1p, expansion=_unary(elementary.log1p)),
     "pow": Primitive(
         lambda result, a, b: (b * node("pow", a, b - 1), if_equal(a, 0, 0, result * node("log", a))),

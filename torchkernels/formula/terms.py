@@ -95,6 +95,11 @@ class Gradient(NamedTuple):
     in_parameters: dict[int, Expr]
     through_terms: tuple[TermGradient, ...]
 
+    @property
+    def may_fuse_rounding(self) -> bool:
+        """A product's gradient divides by a recomputed element, which near 0 must round exactly as it did before."""
+        return all(term.reduction != "product" for term in self.terms)
+
 
 @dataclass(frozen=True, eq=False)
 class Formula:
@@ -164,7 +169,11 @@ class Formula:
         return Gradient(tuple(terms), parameter_slopes(self.profile), tuple(through))
 
 
-formula = lru_cache(maxsize=4096)(Formula)
+@lru_cache(maxsize=4096)
+def formula(
+    profile: Expr, terms: tuple[Term, ...], num_axes: int, num_parameters: int, smooth: bool, decays: bool
+) -> Formula:
+    return Formula(profile, terms, num_axes, num_parameters, smooth, decays)
 
 
 def parameter_slopes(root: Expr) -> dict[int, Expr]:

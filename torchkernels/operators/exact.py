@@ -148,6 +148,9 @@ class ExactOperator(Signal):
             super().root_decomposition(method) if method or not self.is_square else CholLinearOperator(self.cholesky())
         )
 
+    def diagonalization(self, method: str | None = None) -> tuple[Tensor, LinearOperator]:
+        return super().diagonalization(method or "symeig")
+
     def type(self, dtype: torch.dtype) -> LinearOperator:
         # The default clones every tensor first.
         converted = [

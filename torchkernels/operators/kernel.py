@@ -262,11 +262,11 @@ def fuse(operators: Sequence[KernelOperator], product: bool) -> KernelOperator:
     )
 
 
-def outer_product(left: Tensor, right: Tensor | None = None) -> KernelOperator:
+def outer_product(left: Tensor, right: Tensor | None = None, dtype: torch.dtype | None = None) -> KernelOperator:
     """left @ rightᵀ, as an operator that can be fused."""
     rank = left.shape[-1]
     dot = formula(quantity(0), (Term(PRODUCT, 0, 0, rank, fixed_weight=True),), rank, rank, True, False)
-    return KernelOperator(left.new_ones(rank), left, right, formula=dot)
+    return KernelOperator(left.new_ones(rank, dtype=dtype), left, right, formula=dot)
 
 
 def fusable_form(operator: LinearOperator) -> KernelOperator | None:

@@ -122,6 +122,10 @@ class Woodbury:
     def solve(self, rhs: Tensor) -> Tensor:
         return rhs / self.noise - self.weighted @ torch.linalg.solve(self.core, self.scales * (self.weighted.mT @ rhs))
 
+    def posterior_scales(self) -> Tensor:
+        """The matrix that takes the place of diag(scales) once the observations are known."""
+        return torch.linalg.solve(self.core, torch.diag_embed(self.scales.squeeze(-1)))
+
     def terms(self, rhs: Tensor) -> Terms:
         solution = self.solve(rhs.double())
         return Terms((rhs * solution).sum(-2), self.noise.log().sum((-2, -1)) + self.core.logdet(), solution.detach())

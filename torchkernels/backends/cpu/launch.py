@@ -2,7 +2,6 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import TILE, Cotangent, LowRank, Tiles, ceil_div
+from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
 from .jit import compiled, register_shape
 from .loops import POINTERS, SIZES, Variant
 
@@ -33,17 +32,11 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(np.empty(shape, f"float{8 * dtype.itemsize}"))
 
 
-class NumbaTiles(Tiles):
+class NumbaTiles(CompiledTiles):
     def matmul(self, rhs: Tensor) -> Tensor:
         return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
 
-    def dense(self) -> Tensor:
-        _, n, m = self.shape
-        if m < min(n, TILE // 4):
-            return self._transposed_dense().mT.contiguous()
-        return self._transposed()._transposed_dense()
-
-    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
         arguments: dict[str, Any]
         if isinstance(cotangent, LowRank):
             variant = self._variant("low_rank_gradient", in_rows)
@@ -51,15 +44,10 @@ class NumbaTiles(Tiles):
             arguments = {"left": left, "right": right, "width": left.shape[-1]}
         else:
             matrix = cotangent.matrix
-            if not in_rows and matrix.stride(1) > matrix.stride(2) and matrix.shape[2] >= TILE:
-                return self._transposed().gradient(cotangent.transposed(), in_rows)
             variant = self._variant("stored_gradient", in_rows)
             arguments = dict(zip(("batch_stride", "row_stride", "column_stride"), matrix.stride(), strict=True))
             arguments |= {"left": matrix, "symmetrised": int(cotangent.symmetrised)}
-        return self.split_gradient(self._row_sums(variant, variant.num_sums, **arguments))
-
-    def _transposed(self) -> "NumbaTiles":
-        return replace(self, formula=self.formula.transposed, rows=self.columns, columns=self.rows)
+        return self._row_sums(variant, variant.num_sums, **arguments)
 
     def _transposed_dense(self) -> Tensor:
         batch, n, m = self.shape

@@ -53,7 +53,8 @@ def emit(variant: Variant) -> ir.Module:
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INDEX.as_pointer(), INDEX, INDEX, INDEX]), "tiles")
     builder = ir.IRBuilder(function.append_basic_block())
-    code = Vectors(builder, variant.dtype, variant.lanes, variant.register_lanes)
+    fused = not variant.task.endswith("gradient") or variant.formula.gradient.may_fuse_rounding
+    code = Vectors(builder, variant.dtype, variant.lanes, variant.register_lanes, fused)
     arguments, scratch, first, last = function.args
     with code.loop(Index(builder, first), Index(builder, last)) as item:
         block = _Block(variant, code, arguments, builder.inttoptr(scratch, code.scalar.as_pointer()), item)

@@ -15,7 +15,6 @@ from ...formula.primitives import PRIMITIVES, lower
 
 INDEX = ir.IntType(64)
 _LANE = ir.IntType(32)
-_FUSED = ("contract",)  # Anything stronger would let LLVM assume that there are no NaNs.
 
 Value = Any
 
@@ -62,8 +61,10 @@ def raw(index: Index | int) -> Value:
 class Vectors:
     """Arithmetic, memory access and loops on vectors of `lanes` floats."""
 
-    def __init__(self, builder: ir.IRBuilder, dtype: torch.dtype, lanes: int, register_lanes: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, dtype: torch.dtype, lanes: int, register_lanes: int, fused: bool) -> None:
         self.builder, self.dtype, self.lanes, self.register_lanes = builder, dtype, lanes, register_lanes
+        # Any flag stronger than this would let LLVM assume that there are no NaNs.
+        self.flags = ("contract",) if fused else ()
         self.bits = 8 * dtype.itemsize
         self.fraction_bits = -int(math.log2(torch.finfo(dtype).eps))
         self.scalar = ir.FloatType() if self.bits == 32 else ir.DoubleType()
@@ -121,13 +122,13 @@ class Vectors:
         return [values[root] for root in roots]
 
     def add(self, a: Value, b: Value) -> Value:
-        return self.builder.fadd(a, b, flags=_FUSED)
+        return self.builder.fadd(a, b, flags=self.flags)
 
     def sub(self, a: Value, b: Value) -> Value:
-        return self.builder.fsub(a, b, flags=_FUSED)
+        return self.builder.fsub(a, b, flags=self.flags)
 
     def mul(self, a: Value, b: Value) -> Value:
-        return self.builder.fmul(a, b, flags=_FUSED)
+        return self.builder.fmul(a, b, flags=self.flags)
 
     def div(self, a: Value, b: Value) -> Value:
         return self.builder.fdiv(a, b)
@@ -148,6 +149,9 @@ class Vectors:
 
     def floor(self, a: Value) -> Value:
         return self._intrinsic("floor", a)
+
+    def round(self, a: Value) -> Value:
+        return self._intrinsic("rint", a)
 
     def if_less(self, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
         return self.builder.select(self.builder.fcmp_ordered("<", a, b), then, otherwise)

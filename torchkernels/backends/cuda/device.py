@@ -16,6 +16,23 @@ def log2(x):
 
 
 @triton.jit
+def divide(x, y):
+    if INTERPRETED or y.dtype != tl.float32:
+        return x / y
+    else:
+        return x * tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [y], tl.float32, True, 1)
+
+
+@triton.jit
+def small_integer(x):
+    """A whole number under 256 as an integer, without a conversion instruction."""
+    if x.dtype == tl.float32:
+        return (x + 8388608.0).to(tl.int32, bitcast=True) & 255
+    else:
+        return x.to(tl.int32)
+
+
+@triton.jit
 def gather(pointers):
     """A load that leaves its tile in registers: tl.load would rearrange it through shared memory."""
     if INTERPRETED:
@@ -28,6 +45,28 @@ def gather(pointers):
         return tl.inline_asm_elementwise(
             "ld.global.nc.f64 $0, [$1];", "=d,l", [pointers.to(tl.int64)], tl.float64, True, 1
         )
+
+
+@triton.jit
+def laid_out_like(x, anchor):
+    """x, in the tensor cores' register layout that `anchor` has. Triton would otherwise pick a slow one."""
+    if INTERPRETED:
+        return x
+    elif x.dtype == tl.float32:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f,f", [x, anchor], tl.float32, True, 1)
+    else:
+        return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d,d", [x, anchor], tl.float64, True, 1)
+
+
+@triton.jit
+def computed_once(x):
+    """x, behind a fence: Triton would otherwise evaluate the whole formula again for each product that uses it."""
+    if INTERPRETED:
+        return x
+    elif x.dtype == tl.float16:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float16, False, 2)
+    else:
+        return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [x], tl.float64, False, 1)
 
 
 @triton.jit
@@ -52,10 +91,11 @@ def tile_product(tile, operand, WIDTH: tl.constexpr):
     """
     row, column = tl.arange(0, tile.shape[1])[:, None], tl.arange(0, WIDTH)[None, :]
     if tile.dtype == tl.float64:
-        return tl.dot(tile, tl.load(operand + row * WIDTH + column), out_dtype=tl.float64)
+        return tl.dot(computed_once(tile), tl.load(operand + row * WIDTH + column), out_dtype=tl.float64)
     else:
         scale, inverse = float16_scales(tl.max(tl.abs(tile), 1))
         high, low = halves(tile * scale[:, None])
+        high, low = computed_once(high), computed_once(low)
         operand_high = tl.load(operand + row * (2 * WIDTH) + column)
         operand_low = tl.load(operand + row * (2 * WIDTH) + WIDTH + column)
         return tl.dot(high, operand_high, tl.dot(high, operand_low, tl.dot(low, operand_high))) * inverse[:, None]

@@ -1,7 +1,6 @@
 """Prepares operands for the Triton tile loops, and chooses their shapes."""
 
 import contextlib
-from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -9,19 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...formula.terms import Term
-from ..interface import TILE, Cotangent, LowRank, Stored, Tiles, ceil_div
+from ...formula.terms import Formula, Term
+from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
+from ..spatial import largest_value
 from . import operands
 from .jit import kernel, with_working_cache
 from .operands import PADDING, Distances, Factors, pad_rows, padded
-from .source import SIZES, Lifted, Variant, moment_width
+from .source import SIZES, Lifted, Shape, Variant, moment_width
 
 MIN_LIFTED_AXES = 5
+"""Under this many axes, tensor cores serve only products with several columns that need no guard."""
 MIN_LIFTED_WORK = 2**31
 """Under this many pairs times axes, differences take less time than preparing the tensor cores' operands."""
 _MIN_DENSE_LIFTED_AXES = 17  # With fewer, writing the matrix is the bottleneck.
 _MAX_CANCELLATION = {torch.float32: 100, torch.float64: 1e4}
-_PROGRAMS_PER_PROCESSOR = 16
+MIN_MIRRORED_POINTS = 16384
+_MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
+_WARPS_PER_PROCESSOR = 256
+_MAX_SUMMED_TILES = 4096
 
 
 class _LiftedTerm(NamedTuple):
@@ -37,62 +41,91 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def _block_shape(
-    task: str, dtype: torch.dtype, n: int, width: int, lifted: bool, sparse: bool
-) -> tuple[int, int, dict[str, int]]:
-    """Rows, columns and launch options, as measured on an H100."""
+@cache
+def _is_heavy(formula: Formula) -> bool:
+    return len(formula.terms) > 2 or formula.num_parameters > len(formula.learnable)
+
+
+def _tile_shape(task: str, dtype: torch.dtype, n: int, width: int, lifted: bool, sparse: bool, heavy: bool) -> Shape:
+    """As measured on an H100. `heavy` marks formulas that need many registers."""
+    narrow = dtype == torch.float64 or heavy
     if n <= 16:
-        return 16, 64, {"num_warps": 2}
-    if dtype == torch.float64:
-        return 64, 32, {"num_warps": 4}
-    return 64, 64, {"num_warps": 4}
+        return Shape(16, 32 if narrow else 64, 2)
+    if lifted or width > 1 or task == "low_rank_gradient":
+        return Shape(64, 32 if narrow else 64, 4)
+    return Shape(TILE if sparse or narrow or n <= TILE else 128, 8, 1, rows_last=True)
 
 
-class TritonTiles(Tiles):
+class TritonTiles(CompiledTiles):
     def matmul(self, rhs: Tensor) -> Tensor:
-        batch, n, m = self.shape
+        with self._on_device():
+            return self._times_vector(rhs) if rhs.shape[-1] == 1 else self._times_matrix(rhs)
+
+    def _times_matrix(self, rhs: Tensor) -> Tensor:
         columns = rhs.shape[-1]
-        width = (
-            1
-            if columns == 1
-            else min(128 if rhs.dtype == torch.float32 else 64, max(16, 1 << (columns - 1).bit_length()))
-        )
+        width = min(512 // rhs.dtype.itemsize, max(16, 1 << (columns - 1).bit_length()))
         # With many axes, adding to memory costs less than computing the distances again for each block of columns.
         looped = columns > width and self.formula.num_axes > 128
-        with self._on_device():
-            if width == 1:
-                arguments = {"right": pad(rhs[..., 0], (0, padded(m) - m)).contiguous()}
-            else:
-                arguments = dict(zip(("right", "largest"), operands.pack(rhs, width), strict=True))
-            variant = self._variant("matmul", width=width, looped_width=looped)
-            blocks = 1 if looped else ceil_div(columns, width)
-            splits = self._splits(variant, blocks)
-            out = (rhs.new_zeros if looped else rhs.new_empty)(batch, self.schedule(splits)[1], n, columns)
-            self._run(variant, splits, blocks, out=out, width=columns, **arguments)
-        return out.sum(1) if out.shape[1] > 1 else out.squeeze(1)
+        variant, packed = self._variant("matmul", width=width, looped_width=looped), operands.pack(rhs, width)
+        blocks = 1 if looped else ceil_div(columns, width)
+        return self._row_sums(
+            variant, (self.shape[1], columns), blocks, right=packed.blocks, largest=packed.largest, width=columns
+        )
 
-    def dense(self) -> Tensor:
-        out = self.rows.new_empty(self.shape)
+    def _times_vector(self, rhs: Tensor) -> Tensor:
+        batch, n, m = self.shape
+        variant, right = self._variant("matmul", width=1), pad(rhs[..., 0], (0, padded(m) - m)).contiguous()
+        symmetric = self.rows is self.columns and self.formula.decays and self.runs is None
+        if not (symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS):
+            return self._row_sums(variant, (n, 1), right=right, width=1)
+        # The unit of the fixed-point sums: none can exceed k(0) · Σ|rhs|.
+        units = (self._peaks * right.abs().sum(1) * 2.0**-60).clamp_min(1e-30)
+        mirror = torch.zeros_like(right, dtype=torch.int64)
+        variant = variant._replace(
+            mirrored=True, shape=_MIRRORED_SHAPE if self.formula.num_axes < MIN_LIFTED_AXES else variant.shape
+        )
+        upper = self._row_sums(variant, (n, 1), right=right, width=1, mirror=mirror, units=units)
+        return torch.addcmul(upper, mirror[:, :n, None], units[:, None, None])
+
+    @cached_property
+    def _peaks(self) -> Tensor:
+        """The largest |k|, or NaN if a point is not finite."""
+        return largest_value(self.formula, self.parameters, self.rows[:, 0] * 0) + (self.rows * 0).sum((1, 2))
+
+    def _transposed_dense(self) -> Tensor:
+        batch, n, m = self.shape
+        out = self.rows.new_empty(batch, m, n)
         with self._on_device():
-            self._run(self._variant("dense"), ceil_div(self.shape[2], 4 * TILE), out=out)
+            variant = self._variant("dense")
+            self._run(variant, max(self._splits(variant, 1), ceil_div(m, 4 * TILE)), out=out)
         return out
 
-    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
         with self._on_device():
-            return self._gradient(cotangent, in_rows, moments=True) or self._gradient(cotangent, in_rows, moments=False)
+            sums = self._gradient(cotangent, in_rows, moments=True)
+            return self._gradient(cotangent, in_rows, moments=False) if sums is None else sums
+
+    def _row_sums(self, variant: Variant, shape: tuple[int, int], blocks: int = 1, **arguments: Any) -> Tensor:
+        splits = self._splits(variant, blocks)
+        overwritten = variant.task == "matmul" and not variant.looped_width
+        out = (self.rows.new_empty if overwritten else self.rows.new_zeros)(
+            self.shape[0], self.schedule(splits)[1], *shape
+        )
+        self._run(variant, splits, blocks, out=out, **arguments)
+        return out.sum(1) if out.shape[1] > 1 else out.squeeze(1)
 
     def _on_device(self) -> Any:
         return torch.cuda.device(self.rows.device) if self.rows.is_cuda else contextlib.nullcontext()
 
     def _gradient(self, cotangent: Cotangent, in_rows: bool, moments: bool) -> Any:
         """None if summing through moments cancelled too many digits."""
-        batch, n, m = self.shape
+        _, n, m = self.shape
         arguments: dict[str, Any]
         if isinstance(cotangent, LowRank):
-            left, right, chunks = operands.inner_products(*cotangent)
+            left, right, units, chunks = operands.inner_products(*cotangent)
             right[:, m:] = 0
             variant = self._variant("low_rank_gradient", moments, in_rows=in_rows, cotangent_chunks=chunks)
-            arguments = {"left": left, "right": right, "depth": left.shape[-1] // 16}
+            arguments = {"left": left, "right": right, "units": units, "depth": left.shape[-1] // 16}
         else:
             task = "symmetrised_gradient" if cotangent.symmetrised else "stored_gradient"
             variant = self._variant(task, moments, in_rows=in_rows)
@@ -108,14 +141,13 @@ class TritonTiles(Tiles):
             arguments |= {f"moments{lifted.term}": packed.blocks, f"largest{lifted.term}": packed.largest}
 
         sizes = [variant.num_direct_sums, *(1 + lifted.moments for lifted in summed)]
-        splits = self._splits(variant, 1)
-        out = self.rows.new_zeros(batch, self.schedule(splits)[1], sum(sizes), n)
-        self._run(variant, splits, out=out, num_sums=sum(sizes), **arguments)
-        sums, *all_moments = (out.sum(1) if out.shape[1] > 1 else out.squeeze(1)).mT.split(sizes, -1)
+        sums, *all_moments = self._row_sums(variant, (sum(sizes), n), num_sums=sum(sizes), **arguments).mT.split(
+            sizes, -1
+        )
         for lifted, term_moments in zip(summed, all_moments, strict=True):
             if not self._add_moments(sums, self.formula.terms[lifted.term], self._lifted(lifted.term).x, term_moments):
                 return None
-        return self.split_gradient(sums)
+        return sums
 
     def _add_moments(self, sums: Tensor, term: Term, x: Tensor, moments: Tensor) -> bool:
         """Adds a term's gradient, from Σⱼ adjointᵢⱼ · (1, yⱼ, yⱼ²). Says whether enough digits were left."""
@@ -168,25 +200,34 @@ class TritonTiles(Tiles):
         batch, n, m = self.shape
         lifted = []
         summed = {through.term for through in self.formula.gradient.through_terms} if moments else ()
+        relaxed = task == "matmul" and self.formula.smooth
+        fewest_axes = MIN_LIFTED_AXES if task in ("matmul", "low_rank_gradient") else _MIN_DENSE_LIFTED_AXES
+        plain = relaxed and options["width"] > 1 and self.runs is None and len(self.formula.terms) == 1
         for index, term in enumerate(self.formula.terms):
-            wide = term.size >= (_MIN_DENSE_LIFTED_AXES if task == "dense" else MIN_LIFTED_AXES)
-            worthwhile = wide and batch * n * m * term.size >= MIN_LIFTED_WORK and (term.is_euclidean or term.is_dot)
-            found = self._lifted(index) if worthwhile else None
-            if found:
-                relaxed = task == "matmul" and self.formula.smooth
-                guarded = term.distance and (found.distances.needs_cuts or not relaxed)
+            wide = term.size >= fewest_axes
+            worthwhile = (wide or (plain and term.size > 1)) and batch * n * m * term.size >= MIN_LIFTED_WORK
+            found = self._lifted(index) if worthwhile and (term.is_euclidean or term.is_dot) else None
+            guarded = bool(found) and term.distance and (found.distances.needs_cuts or not relaxed)
+            if found and (wide or not guarded):
                 columns = (term in summed) * term.size * (1 + term.distance)
                 lifted.append(Lifted(index, found.factors.chunks, found.factors.left.shape[-1], guarded, columns))
-        rows, columns, _ = self._shape_for(task, options.get("width", 0), bool(lifted))
-        return Variant(self.formula, task, self.rows.dtype, rows, columns, tuple(lifted), **options)
-
-    def _shape_for(self, task: str, width: int, lifted: bool) -> tuple[int, int, dict[str, int]]:
-        return _block_shape(task, self.rows.dtype, self.shape[1], width, lifted, self.runs is not None)
+        shape = _tile_shape(
+            task,
+            self.rows.dtype,
+            n,
+            options.get("width", 0),
+            bool(lifted),
+            self.runs is not None,
+            _is_heavy(self.formula),
+        )
+        return Variant(self.formula, task, self.rows.dtype, shape, tuple(lifted), **options)
 
     def _splits(self, variant: Variant, blocks: int) -> int:
         batch, n, m = self.shape
-        programs = batch * blocks * ceil_div(n, variant.block_rows)
-        return max(1, min(ceil_div(_PROGRAMS_PER_PROCESSOR * _processors(self.rows.device), programs), m // (4 * TILE)))
+        warps = batch * blocks * ceil_div(n, variant.shape.rows) * variant.shape.warps
+        wanted = ceil_div(_WARPS_PER_PROCESSOR * _processors(self.rows.device), warps)
+        # Long sums are split as well, which limits their rounding.
+        return max(ceil_div(m, _MAX_SUMMED_TILES * variant.shape.columns), min(wanted, m // (2 * TILE)))
 
     def _run(self, variant: Variant, wanted_splits: int, blocks: int = 1, **given: Any) -> None:
         batch, n, m = self.shape
@@ -201,10 +242,11 @@ class TritonTiles(Tiles):
         }
         for index in (lifted.term for lifted in variant.lifted):
             factors, distances, *_ = self._lifted(index)
-            given |= {f"left{index}": factors.left, f"right{index}": factors.right}
+            given |= {f"left{index}": factors.left, f"right{index}": factors.right, f"units{index}": factors.units}
             if distances:
-                given |= {f"unit{index}": distances.unit, f"cuts{index}": distances.cuts}
+                given[f"cuts{index}"] = distances.cuts
         arguments = [given.get(name) for name in variant.pointers()] + [given.get(name, 0) for name in SIZES]
-        launch = kernel(variant)[(batch * splits * blocks * ceil_div(n, variant.block_rows),)]
-        options = self._shape_for(variant.task, variant.width, bool(variant.lifted))[2]
+        launch = kernel(variant)[(batch * splits * blocks * ceil_div(n, variant.shape.rows),)]
+        fused = not variant.task.endswith("gradient") or self.formula.gradient.may_fuse_rounding
+        options = {"num_warps": variant.shape.warps, "num_stages": variant.shape.stages, "enable_fp_fusion": fused}
         with_working_cache(lambda: launch(*arguments, padded(n) // PADDING, padded(m) // PADDING, **options))

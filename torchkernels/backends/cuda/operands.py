@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ..interface import ceil_div
 from . import device
 
-PADDING = 128
+PADDING = 256
 """Operands have a multiple of this many rows, so that tile loops load them without masks."""
 LOOP_CHUNK = 64
 _MAX_UNROLLED = 192
@@ -18,18 +18,21 @@ _GRID = 2000  # float16 holds integers to 2048, and float32 the squared distance
 
 
 class Factors(NamedTuple):
-    """A matrix as left @ rightᵀ. The columns are multiplied in `chunks`, in order, or by a loop if there are none."""
+    """A matrix as units · left @ rightᵀ, with one unit per row.
+
+    The columns are multiplied in `chunks`, in order, or by a loop if there are none.
+    """
 
     left: Tensor
     right: Tensor
+    units: Tensor
     chunks: tuple[int, ...]
 
 
 class Distances(NamedTuple):
-    """Squared distances as `unit` times `factors`. In row i, those under `cuts[i]` have lost too many digits."""
+    """Squared distances as `factors`. In row i, those under `cuts[i]` have lost too many digits."""
 
     factors: Factors
-    unit: Tensor
     cuts: Tensor
     needs_cuts: bool
     """Whether the loss can matter even to a smooth kernel."""
@@ -66,10 +69,10 @@ def pack(vectors: Tensor, width: int) -> Packed:
     return Packed(target, largest)
 
 
-def _factors(*groups: tuple[list[Tensor], list[Tensor]], dtype: torch.dtype) -> Factors:
+def _factors(*groups: tuple[list[Tensor], list[Tensor]], units: Tensor) -> Factors:
     """Concatenates groups of columns. No chunk mixes two groups."""
     sizes = [sum(part.shape[-1] for part in left) for left, _ in groups]
-    looped = sum(sizes) * dtype.itemsize > 2 * _MAX_UNROLLED
+    looped = sum(sizes) * groups[0][0][0].dtype.itemsize > 2 * _MAX_UNROLLED
     multiple = LOOP_CHUNK if looped else 16
     widths = [ceil_div(size, multiple) * multiple for size in sizes]
     sides = [
@@ -83,17 +86,24 @@ def _factors(*groups: tuple[list[Tensor], list[Tensor]], dtype: torch.dtype) -> 
         for side in (0, 1)
     ]
     chunks = () if looped else tuple(chunk for width in widths for chunk in (128, 64, 32, 16) if width & chunk)
-    return Factors(pad_rows(sides[0].to(dtype)), pad_rows(sides[1].to(dtype)), chunks)
+    return Factors(pad_rows(sides[0]), pad_rows(sides[1]), pad_rows(units), chunks)
 
 
 def inner_products(left: Tensor, right: Tensor) -> Factors:
-    """left @ rightᵀ. float32 is split into two TF32 halves, which have its range."""
+    """left @ rightᵀ. float32 is scaled into float16's range, and split into two halves."""
     if left.dtype == torch.float64:
-        return _factors(([left], [right]), dtype=left.dtype)
-    left_high, right_high = (((side.view(torch.int32) + 4096) & -8192).view(torch.float32) for side in (left, right))
-    return _factors(
-        ([left - left_high, left_high, left_high], [right_high, right - right_high, right_high]), dtype=left.dtype
+        return _factors(([left], [right]), units=torch.ones_like(left[..., :1]))
+
+    def unit(tensor: Tensor, dim: int) -> Tensor:
+        return torch.linalg.vector_norm(tensor, math.inf, dim, keepdim=True).nan_to_num(1, 1).clamp_min(1e-30) / 4096
+
+    column_units = unit(right, 1)
+    left = left * column_units
+    row_units = unit(left, 2)
+    (left_high, left_low), (right_high, right_low) = (
+        _expansion(side).chunk(2, -1) for side in (left / row_units, right / column_units)
     )
+    return _factors(([left_low, left_high, left_high], [right_high, right_low, right_high]), units=row_units)
 
 
 def centred(rows: Tensor, columns: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +134,7 @@ def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distan
             [right * -2, torch.ones_like(right_norms), right_norms],
         )
         return Distances(
-            _factors(groups, dtype=dtype), torch.ones_like(radii), pad_rows(left_norms * 1e-3), radius**2 > 200
+            _factors(groups, units=torch.ones_like(left_norms)), pad_rows(left_norms * 1e-3), radius**2 > 200
         )
 
     step = (radii.clamp_min(1e-15) / (_GRID - size**0.5))[:, None, None]
@@ -137,7 +147,7 @@ def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distan
     )
     cuts = (lengths[..., None] + step * size**0.5) * step / 16
     return Distances(
-        _factors(exact, rest, dtype=torch.float16), step.square().float(), pad_rows(cuts.float()), radius > 64
+        _factors(exact, rest, units=step.square().float().expand_as(cuts)), pad_rows(cuts.float()), radius > 64
     )
 
 

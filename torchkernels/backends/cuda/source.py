@@ -15,7 +15,7 @@ from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, ordered, quantit
 from ...formula.primitives import PRIMITIVES, lower
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
-from .operands import LOOP_CHUNK
+from .operands import LOOP_CHUNK, PADDING
 
 SIZES = ("n", "m", "width", "num_sums", "splits", "sparse", "batch_stride", "row_stride", "column_stride", "depth")
 _MAX_UNROLLED_AXES = 12
@@ -33,14 +33,24 @@ class Lifted(NamedTuple):
     """The columns of the operand through which its gradient is summed, or 0 to sum it axis by axis."""
 
 
+class Shape(NamedTuple):
+    """A tile, and how Triton runs it."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int = 3
+    rows_last: bool = False
+    """Whether rows lie along the threads, which suits tiles that no tensor core touches."""
+
+
 class Variant(NamedTuple):
     """Everything that the generated code depends on."""
 
     formula: Formula
     task: Literal["matmul", "dense", "low_rank_gradient", "stored_gradient", "symmetrised_gradient"]
     dtype: torch.dtype
-    block_rows: int
-    block_columns: int
+    shape: Shape
     lifted: tuple[Lifted, ...] = ()
     in_rows: bool = False
     width: int = 0
@@ -48,14 +58,28 @@ class Variant(NamedTuple):
     looped_width: bool = False
     """Whether one program takes all right-hand columns in turn, rather than one block of them."""
     cotangent_chunks: tuple[int, ...] = ()
+    mirrored: bool = False
+    """Whether each tile of a symmetric matrix also stands for its transpose. For one right-hand column."""
 
     @property
     def num_direct_sums(self) -> int:
         return len(self.formula.learnable) + self.in_rows * self.formula.num_axes
 
     def pointers(self) -> list[str]:
-        names = ["parameters", "rows", "columns", "out", "left", "right", "largest", "offsets", "bounds"]
-        per_term = ("left", "right", "unit", "cuts", "moments", "largest")
+        names = [
+            "parameters",
+            "rows",
+            "columns",
+            "out",
+            "left",
+            "right",
+            "largest",
+            "units",
+            "mirror",
+            "offsets",
+            "bounds",
+        ]
+        per_term = ("left", "right", "units", "cuts", "moments", "largest")
         return names + [f"{name}{lifted.term}" for lifted in self.lifted for name in per_term]
 
 
@@ -80,7 +104,13 @@ class _Writer:
         self.row_sums: dict[int, str] = {}
         self.known: dict[Expr, str] = {}
         self.float = str(variant.dtype).replace("torch", "tl")
-        self.tile = f"({variant.block_rows}, {variant.block_columns})"
+        self.operand = "tl.float16" if variant.dtype == torch.float32 else self.float
+        rows, columns, *_, rows_last = variant.shape
+        self.tile = str((columns, rows) if rows_last else (rows, columns))
+        # How a vector over rows, or over columns, broadcasts to a tile, and which of its axes holds the columns.
+        self.per_row, self.per_column = ("[None, :]", "[:, None]") if rows_last else ("[:, None]", "[None, :]")
+        self.across = int(not rows_last)
+        self.inside = f"(i{self.per_row} < n) & (j{self.per_column} < m)"
 
     def source(self) -> str:
         variant, formula = self.variant, self.formula
@@ -95,15 +125,15 @@ class _Writer:
         blocks = f"tl.cdiv(width, {variant.width})" if variant.width > 1 and not variant.looped_width else "1"
         opening = [
             "program = tl.program_id(0).to(tl.int64)",
-            f"row_blocks = tl.cdiv(n, {variant.block_rows})",
-            f"first_row = (program % row_blocks).to(tl.int32) * {variant.block_rows}",
+            f"row_blocks = tl.cdiv(n, {variant.shape.rows})",
+            f"first_row = (program % row_blocks).to(tl.int32) * {variant.shape.rows}",
             f"block = program // row_blocks % {blocks}",
             f"part = program // row_blocks // {blocks}",
             "batch = part // splits",
-            f"lane = tl.arange(0, {variant.block_columns})",
-            f"i = first_row + tl.arange(0, {variant.block_rows})",
-            "padded_n = n_padding.to(tl.int64) * 128",
-            "padded_m = m_padding.to(tl.int64) * 128",
+            f"lane = tl.arange(0, {variant.shape.columns})",
+            f"i = first_row + tl.arange(0, {variant.shape.rows})",
+            f"padded_n = n_padding.to(tl.int64) * {PADDING}",
+            f"padded_m = m_padding.to(tl.int64) * {PADDING}",
             f"parameters += batch * {formula.num_parameters}",
             f"rows += batch * {formula.num_axes} * padded_n",
             f"columns += batch * {formula.num_axes} * padded_m",
@@ -111,9 +141,9 @@ class _Writer:
         loop = [
             f"group = first_row // {TILE} * sparse + part % splits",
             "for run in range(tl.load(offsets + group), tl.load(offsets + group + 1)):",
-            "    start = tl.load(bounds + 2 * run).to(tl.int32)",
-            f"    for first in range(start, tl.load(bounds + 2 * run + 1).to(tl.int32), {variant.block_columns}):",
-            f"        first_column = tl.multiple_of(first, {variant.block_columns})",
+            f"    start = tl.maximum(tl.load(bounds + 2 * run).to(tl.int32), {'first_row' if variant.mirrored else 0})",
+            f"    for first in range(start, tl.load(bounds + 2 * run + 1).to(tl.int32), {variant.shape.columns}):",
+            f"        first_column = tl.multiple_of(first, {variant.shape.columns})",
             "        j = first_column + lane",
             *[" " * 8 + line for line in self.body],
         ]
@@ -164,7 +194,7 @@ class _Writer:
             if found.op == "constant":
                 names[found] = self.hoist(f"tl.full((), float('{found.data!r}'), {self.float})")
             elif found.op == "lookup":
-                names[found] = self.let(f"gather(parameters + {names[found.args[0]]}.to(tl.int32) + {found.data[0]})")
+                names[found] = self.let(f"gather(parameters + small_integer({names[found.args[0]]}) + {found.data[0]})")
             elif found.args:
                 names[found] = self.let(str(PRIMITIVES[found.op].triton).format(*[names[arg] for arg in found.args]))
         return [names[root] for root in roots]
@@ -175,8 +205,8 @@ class _Writer:
         def leaves(axis: int | str) -> dict[Expr, str]:
             keep = self.hoist if isinstance(axis, int) else self.let
             return {
-                X: keep(f"tl.load(rows + ({term.axis} + {axis}) * padded_n + i)[:, None]"),
-                Y: self.let(f"tl.load(columns + ({term.axis} + {axis}) * padded_m + j)[None, :]"),
+                X: keep(f"tl.load(rows + ({term.axis} + {axis}) * padded_n + i){self.per_row}"),
+                Y: self.let(f"tl.load(columns + ({term.axis} + {axis}) * padded_m + j){self.per_column}"),
                 WEIGHT: keep(f"tl.load(parameters + {term.weight} + {axis})"),
             }
 
@@ -189,15 +219,24 @@ class _Writer:
                 yield name, leaves(name)
 
     def reduce(self, total: str, term: Term, unroll: bool) -> None:
-        self.line(f"{total} = tl.full({self.tile}, {term.initial}, {self.float})")
+        def anchored(value: str) -> str:
+            if self.variant.shape.rows_last:
+                return value
+            zeros = (
+                f"tl.zeros({shape}, {self.operand})"
+                for shape in ((self.variant.shape.rows, 16), (16, self.variant.shape.columns))
+            )
+            return f"laid_out_like({value}, {self.hoist('tl.dot({}, {}, out_dtype={})'.format(*zeros, self.float))})"
+
+        self.line(f"{total} = {anchored(f'tl.full({self.tile}, {term.initial}, {self.float})')}")
         for axis, leaves in self.axes(term, unroll):
             (value,) = self.evaluate([term.element if axis == 0 else term.step], leaves | {TOTAL: total})
-            self.line(f"{total} = {value}")
+            self.line(f"{total} = {anchored(value) if axis == 0 else value}")
 
-    def factored(self, left: str, right: str, chunks: tuple[int, ...], depth: int | str) -> str:
+    def factored(self, suffix: str, chunks: tuple[int, ...], depth: int | str) -> str:
         """One tile of `operands.Factors`."""
-        left = self.hoist(f"{left} + (batch * padded_n + i[:, None]) * {depth}")
-        right = self.let(f"{right} + (batch * padded_m + first_column) * {depth}")
+        left = self.hoist(f"left{suffix} + (batch * padded_n + i[:, None]) * {depth}")
+        right = self.let(f"right{suffix} + (batch * padded_m + first_column) * {depth}")
         total = self.let(f"tl.zeros({self.tile}, {self.float})")
 
         def chunk(start: int | str, size: int) -> tuple[str, str]:
@@ -216,7 +255,7 @@ class _Writer:
                 # Tensor cores truncate when they accumulate, so long sums are added up outside them.
                 product = self.let("tl.dot({}, {}, out_dtype={})".format(*chunk(start, LOOP_CHUNK), self.float))
                 self.line(f"{total} = tl.fma({product}, tl.full({self.tile}, 1, {self.float}), {total})")
-        return total
+        return self.let(f"{total} * {self.hoist(f'tl.load(units{suffix} + batch * padded_n + i)[:, None]')}")
 
     def term(self, index: int, term: Term) -> None:
         total = f"term{index}"
@@ -224,9 +263,8 @@ class _Writer:
         if lifted is None:
             self.reduce(total, term, unroll=True)
         else:
-            product = self.factored(f"left{index}", f"right{index}", lifted.chunks, lifted.depth)
-            unit = self.hoist(f"tl.load(unit{index} + batch)") if term.distance else None
-            self.line(f"{total} = tl.abs({product}) * {unit}" if unit else f"{total} = {product}")
+            product = self.factored(str(index), lifted.chunks, lifted.depth)
+            self.line(f"{total} = tl.abs({product})" if term.distance else f"{total} = {product}")
             if lifted.guarded:
                 cuts = self.hoist(f"tl.load(cuts{index} + batch * padded_n + i)")
                 with self.block(f"if tl.min(tl.min({total}, 1) - {cuts}) <= 0:"):
@@ -237,9 +275,9 @@ class _Writer:
         return self.let(f"{value} + tl.zeros({self.tile}, {self.float})") if root.uniform else value
 
     def dense(self) -> None:
+        """Writes the transpose, in which the rows are contiguous."""
         (value,) = self.evaluate([self.formula.profile])
-        target = self.hoist("out + (batch * n + i[:, None]) * m")
-        self.line(f"tl.store({target} + j[None, :], {value}, (i[:, None] < n) & (j[None, :] < m))")
+        self.line(f"tl.store(out + (batch * m + j{self.per_column}) * n + i{self.per_row}, {value}, {self.inside})")
 
     def matmul(self) -> None:
         variant = self.variant
@@ -250,9 +288,20 @@ class _Writer:
         self.lines = self.body
         target = self.hoist("out + (part * n + i) * width")
         if variant.width == 1:
-            total = self.variable(f"tl.zeros({self.tile}, {self.float})")
-            self.line(f"{total} += {tile} * tl.load(right + batch * padded_m + j)[None, :]")
-            self.after.append(f"tl.store({target}, {scale} * tl.sum({total}, 1), i < n)")
+            total = self.variable(f"tl.zeros(({variant.shape.rows},), {self.float})")
+            self.line(
+                f"{total} += tl.sum({tile} * tl.load(right + batch * padded_m + j){self.per_column}, {self.across})"
+            )
+            self.after.append(f"tl.store({target}, {scale} * {total}, i < n)")
+            if variant.mirrored:
+                # Many programs add to one column's sum. In fixed point their order cannot change the result.
+                own = self.hoist(
+                    f"tl.load(right + batch * padded_m + i){self.per_row} * ({scale} / tl.load(units + batch))"
+                )
+                sums = f"tl.sum({tile} * {own}, {1 - self.across}).to(tl.int64)"
+                self.line(
+                    f"tl.atomic_add(mirror + batch * padded_m + j, {sums}, j >= first_row + {variant.shape.rows}, sem='relaxed')"
+                )
         else:
             self.product(tile, "right", "largest", "width", variant.width, variant.looped_width, target, "1", scale)
 
@@ -286,7 +335,7 @@ class _Writer:
             with self.block(f"for {block} in range({blocks}):"):
                 self.line(f"tl.atomic_add({output(block, multiply(block))}, sem='relaxed')")
         else:
-            total = self.variable(f"tl.zeros(({self.variant.block_rows}, {width}), {self.float})")
+            total = self.variable(f"tl.zeros(({self.variant.shape.rows}, {width}), {self.float})")
             self.line(f"{total} += {multiply('block')}")
             self.after.append(f"tl.store({output('block', total)})")
 
@@ -295,13 +344,13 @@ class _Writer:
         return f"(out + (part * num_sums + {slot}) * n + i)"
 
     def add_row_sums(self, slot: int, offset: int | str, tile: str, scale: str) -> None:
-        value = f"{scale} * tl.sum({tile}, 1)"
+        value = f"{scale} * tl.sum({tile}, {self.across})"
         if isinstance(offset, str):
             self.line(f"tl.atomic_add({self.sums_at(f'{slot} + {offset}')}, {value}, i < n, sem='relaxed')")
             return
         if slot + offset not in self.row_sums:
             total = self.row_sums[slot + offset] = self.variable(
-                f"tl.zeros(({self.variant.block_rows},), {self.float})"
+                f"tl.zeros(({self.variant.shape.rows},), {self.float})"
             )
             self.after.append(f"tl.atomic_add({self.sums_at(slot + offset)}, {total}, i < n, sem='relaxed')")
         self.line(f"{self.row_sums[slot + offset]} += {value}")
@@ -309,14 +358,14 @@ class _Writer:
     def cotangent(self) -> str:
         if self.variant.task == "low_rank_gradient":
             chunks = self.variant.cotangent_chunks
-            return self.factored("left", "right", chunks, sum(chunks) or "(depth * 16)")
-        strides = ["row_stride", "column_stride"]
-        loads = [
-            f"tl.load(left + batch * batch_stride + i[:, None].to(tl.int64) * {a} + j[None, :].to(tl.int64) * {b},"
-            " (i[:, None] < n) & (j[None, :] < m), 0.0)"
-            for a, b in [strides, strides[::-1]][: 1 + (self.variant.task == "symmetrised_gradient")]
-        ]
-        return self.let(" + ".join(loads))
+            return self.factored("", chunks, sum(chunks) or "(depth * 16)")
+        row, column = (
+            f"tl.minimum(i, n - 1){self.per_row}.to(tl.int64)",
+            f"tl.minimum(j, m - 1){self.per_column}.to(tl.int64)",
+        )
+        orders = [(row, column), (column, row)][: 1 + (self.variant.task == "symmetrised_gradient")]
+        entries = [f"gather(left + batch * batch_stride + {a} * row_stride + {b} * column_stride)" for a, b in orders]
+        return self.let(f"tl.where(j{self.per_column} < m, {' + '.join(entries)}, 0)")
 
     def gradient(self) -> None:
         plan, learnable = self.formula.gradient, self.formula.learnable
