@@ -20,7 +20,7 @@ import psutil
 import torch
 from benchmarking import matrices, models
 from benchmarking.cells import OURS, Cell, read_cells
-from benchmarking.measure import measure
+from benchmarking.measure import Job, first_call, timings
 
 STARTUP = """
 import time, torch, torchkernels
@@ -50,35 +50,37 @@ def startup(cell: Cell, device: torch.device) -> dict[str, Any]:
     return {"ms": first, "later_ms": later, "accurate": True}
 
 
-def run(cell: Cell, library: str, device: torch.device, options: argparse.Namespace) -> dict[str, Any] | str:
-    """A library's record for a cell, or why there is none."""
-    if cell.work == "startup":
-        return startup(cell, device)
+def start(cell: Cell, library: str, device: torch.device, data: Path) -> tuple[Job, dict[str, Any]] | str:
+    """A library's job with the record of its first call, or why it has none."""
     memory = torch.cuda.mem_get_info()[1] if device.type == "cuda" else psutil.virtual_memory().total * 0.8
     on_matrix = cell.work in ("product", "dense", "diagonal")
     if (
         matrices.too_large(cell, library, memory)
         if on_matrix
-        else models.too_large(cell, library, memory, device, options.data)
+        else models.too_large(cell, library, memory, device, data)
     ):
         return "out of memory"
     torch.manual_seed(0)
     try:
-        job = (
-            matrices.matrix_job(cell, library, device)
-            if on_matrix
-            else models.model_job(cell, library, device, options.data)
-        )
-        record = measure(job, device, options.seconds) if job else None
-    except torch.OutOfMemoryError:
-        return "out of memory"
+        job = matrices.matrix_job(cell, library, device) if on_matrix else models.model_job(cell, library, device, data)
+        if job is None:
+            return "no such kernel"
+        record = first_call(job, device)
     except RuntimeError as failure:
         if library == OURS:
             raise
-        return f"failed: {failure!s:.80}"
-    if record is None:
-        return "no such kernel"
-    return record | {"accurate": (matrices if on_matrix else models).within_contract(cell, record)}
+        return "out of memory" if isinstance(failure, torch.OutOfMemoryError) else f"failed: {failure!s:.80}"
+    return job, record | {"accurate": (matrices if on_matrix else models).within_contract(cell, record)}
+
+
+def run(cell: Cell, device: torch.device, options: argparse.Namespace) -> dict[str, Any]:
+    if cell.work == "startup":
+        return {OURS: startup(cell, device)}
+    started = {library: start(cell, library, device, options.data) for library in (OURS, *cell.peers)}
+    times = timings(
+        {library: entry[0] for library, entry in started.items() if not isinstance(entry, str)}, device, options.seconds
+    )
+    return {library: times[library] | entry[1] if library in times else entry for library, entry in started.items()}
 
 
 def summary(cell: dict[str, Any], results: dict[str, Any]) -> str:
@@ -122,7 +124,7 @@ def main() -> None:
     records = [record for record in earlier if record["cell"]["group"] not in {cell.group for cell in cells}]
     accurate = True
     for cell in cells:
-        results = {library: run(cell, library, device, options) for library in (OURS, *cell.peers)}
+        results = run(cell, device, options)
         records.append({"cell": cell.model_dump(exclude_defaults=True, exclude={"peers"}), "results": results})
         accurate &= results[OURS]["accurate"]
         print(summary(records[-1]["cell"], results), flush=True)

@@ -1,6 +1,5 @@
 """Time and peak memory of a call."""
 
-import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -8,6 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+
+_TURNS = 3
 
 
 class Job(NamedTuple):
@@ -32,9 +34,8 @@ def _timed(job: Job, device: torch.device) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def measure(job: Job, device: torch.device, seconds: float) -> dict[str, Any]:
-    """The median over repeats that fill `seconds`, after one call that compiles."""
-    gc.collect()
+def first_call(job: Job, device: torch.device) -> dict[str, Any]:
+    """Peak memory and errors. This call also compiles."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -43,14 +44,23 @@ def measure(job: Job, device: torch.device, seconds: float) -> dict[str, Any]:
         before = _resident("VmRSS")
     _, result = _timed(job, device)
     peak = (torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")) - before
-    errors, times = job.errors(result), []
-    del result
-    while len(times) < 200 and (sum(times) < seconds or (len(times) < 3 and sum(times) < 5 * seconds)):
-        times.append(_timed(job, device)[0])
+    return {"peak_mib": max(0, peak) / 2**20} | job.errors(result)
+
+
+def timings(jobs: dict[str, Job], device: torch.device, seconds: float) -> dict[str, dict[str, Any]]:
+    """Repeats each job for `seconds`. They take turns, so that none has the machine in a better state."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for turn in range(1, _TURNS + 1):
+        for name, job in jobs.items():
+            own = times[name]
+            while sum(own) < seconds * turn / _TURNS or (len(own) < turn and sum(own) < 4 * seconds):
+                own.append(_timed(job, device)[0])
     return {
-        "ms": 1e3 * statistics.median(times),
-        "fastest_ms": 1e3 * min(times),
-        "slowest_ms": 1e3 * max(times),
-        "repeats": len(times),
-        "peak_mib": peak / 2**20,
-    } | errors
+        name: {
+            "ms": 1e3 * statistics.median(own),
+            "fastest_ms": 1e3 * min(own),
+            "slowest_ms": 1e3 * max(own),
+            "repeats": len(own),
+        }
+        for name, own in times.items()
+    }

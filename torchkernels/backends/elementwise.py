@@ -1,5 +1,6 @@
 """Evaluates expressions on torch tensors, differentiably to any order, by the derivatives that the tile loops use."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
@@ -115,6 +116,10 @@ class _Elementwise(torch.autograd.Function):
         given = dict(zip(ctx.program.symbols, in_inputs, strict=True))
         tangents = [given[target] if target in given else in_parameters[..., target.data] for target in targets]
         return run(program, parameters, *inputs, *tangents)
+
+
+# Function.apply works out this signature on every call unless it is stored.
+_Elementwise.forward.__signature__ = inspect.signature(_Elementwise.forward)  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,24 +101,50 @@ def _gram_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Tenso
     size = x.shape[-1]
     if size == 1 or x.numel() * y.shape[-2] <= _DIRECT_DIFFERENCES.get(x.device.type, math.inf) or transforms_active():
         return None
-    wide_x, wide_weight = x.double(), weight.double()
-    centre = wide_x.detach().mean(-2, keepdim=True)
-    left = (wide_x - centre) * wide_weight
-    right = left if y is x else (y - centre) * wide_weight
-    left_norms = (left * left).sum(-1, keepdim=True)
-    right_norms = left_norms if y is x else (right * right).sum(-1, keepdim=True)
+    left, right = centred(x.detach(), None if y is x else y.detach(), weight.detach())
+    left_norms = torch.linalg.vecdot(left, left)
+    right_norms = left_norms if y is x else torch.linalg.vecdot(right, right)
     reach = left_norms.max().item() * 2 if y is x else left_norms.max().item() + right_norms.max().item()
     if not math.isfinite(reach):
         return None
-    pad = torch.nn.functional.pad
-    left = pad(torch.cat([left * -2, left_norms], -1), (0, 1), value=1.0)
-    right = torch.cat([pad(right, (0, 1), value=1.0), right_norms], -1)
-    squared = (left @ right.mT).to(x.dtype)
     error, tolerance = (3 + size**0.5 / 2) * 2.0**-52 * reach, _GRAM_TOLERANCE[x.dtype]
+    squared = (left @ right.mT).sub_(right_norms.unsqueeze(-2), alpha=0.5)
+    squared = torch.add(left_norms.unsqueeze(-1), squared, alpha=-2, out=squared).to(x.dtype)
+    squared = _GramGradient.apply([torch.threshold_(squared, error, 0.0), left, right], x, y, weight)
     if smooth and error < tolerance:
-        # Behind autograd's back, so that coincident points keep their curvature.
-        torch.threshold_(squared.detach(), error, 0.0)
         return squared
     near = (squared.detach() <= error / tolerance).nonzero(as_tuple=True)
     batch, row, column = near[:-2], near[-2], near[-1]
     return squared.index_put_(near, _squared_distances(x[*batch, row], y[*batch, column], weight[*batch, 0]))
+
+
+def centred(rows: Tensor, columns: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Both sets of points in float64, moved to the columns' mean and scaled. No `columns` means the rows."""
+    wide = (rows if columns is None else columns).double()
+    centre = wide.mean(-2, keepdim=True)
+    right = (wide - centre) * weight
+    return right if columns is None else (rows - centre) * weight, right
+
+
+class _GramGradient(torch.autograd.Function):
+    """Gives squared distances their gradients, of any order, in two matrix products."""
+
+    @staticmethod
+    def forward(ctx: Any, computed: list[Tensor], x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, y, weight)
+        squared, *ctx.sides = computed
+        return squared
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        x, y, weight = ctx.saved_tensors
+        left, right = centred(x, y, weight) if torch.is_grad_enabled() else ctx.sides
+        cotangent = cotangent.double()
+        from_rows = left * cotangent.sum(-1, keepdim=True) - cotangent @ right
+        from_columns = right * cotangent.sum(-2).unsqueeze(-1) - cotangent.mT @ left
+        spreads = (left * from_rows).sum(-2, keepdim=True) + (right * from_columns).sum(-2, keepdim=True)
+        in_x, in_y = (
+            2 * weight * side if needed else None
+            for side, needed in zip((from_rows, from_columns), ctx.needs_input_grad[1:], strict=False)
+        )
+        return None, in_x, in_y, 2 * spreads / weight.where(weight != 0, 1)

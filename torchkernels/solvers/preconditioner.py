@@ -6,6 +6,7 @@ never inverted. Everything is float64, since Woodbury's formula cancels as many 
 """
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
@@ -36,22 +37,41 @@ class _Diagonal:
 
     apply_transposed = apply
 
+    def whiten_rows(self, factor: Tensor) -> None:
+        factor.mul_(self.diagonal)
+
+
+class _Sparse:
+    """A square matrix whose row i holds `values` in `columns`, from `starts[i]` to `starts[i + 1]`."""
+
+    def __init__(self, starts: Tensor, columns: Tensor, values: Tensor) -> None:
+        self.parts, self.size = (starts.int(), columns.int(), values), len(starts) - 1
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        starts, columns, values = self.parts
+        if vectors.is_cuda:
+            # Unlike cuSPARSE's product, this adds in a fixed order.
+            return embedding_bag(columns, vectors.contiguous(), starts[:-1], mode="sum", per_sample_weights=values)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # "CSR support is in beta"
+            return (
+                torch.sparse_csr_tensor(*self.parts, (self.size, self.size), check_invariants=False)
+                @ vectors.contiguous()
+            )
+
 
 class _Vecchia:
     """Row i of U holds `weights[i]` in columns `index[i]`, the last of which is i."""
 
     def __init__(self, index: Tensor, weights: Tensor) -> None:
-        self.index, self.weights, self.diagonal = index, weights, weights[:, -1]
+        (size, width), self.diagonal = index.shape, weights[:, -1]
+        points = torch.arange(size + 1, dtype=torch.int32, device=index.device)
+        self.apply = _Sparse(points * width, index.flatten(), weights.flatten())
         columns, order = index.flatten().int().sort(stable=True)
-        starts = torch.searchsorted(columns, torch.arange(len(index), device=index.device, dtype=columns.dtype))
-        self.transposed = order // index.shape[1], starts, weights.flatten()[order]
+        self.apply_transposed = _Sparse(torch.searchsorted(columns, points), order // width, weights.flatten()[order])
 
-    def apply(self, vectors: Tensor) -> Tensor:
-        return embedding_bag(self.index, vectors.contiguous(), mode="sum", per_sample_weights=self.weights)
-
-    def apply_transposed(self, vectors: Tensor) -> Tensor:
-        rows, starts, weights = self.transposed
-        return embedding_bag(rows, vectors.contiguous(), starts, mode="sum", per_sample_weights=weights)
+    def whiten_rows(self, factor: Tensor) -> None:
+        for block in factor.split(64) if len(factor) else ():
+            block.copy_(self.apply(block.mT).mT)
 
 
 class Preconditioner:
@@ -70,18 +90,22 @@ class Preconditioner:
         if positions is not None and (not len(factor) or self._neighbours_pay(signal, len(factor))):
             self.whitening = self._vecchia(signal, positions, factor, noise + jitter)
             self.expected_iterations = _SPATIAL_ITERATIONS
-        for block in factor.split(max(16, block_elements(noise.device) // self.size)) if len(factor) else ():
-            block.copy_(self.whitening.apply(block.mT).mT)
+        self.whitening.whiten_rows(factor)
         self.factor = factor
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
-        core = torch.linalg.cholesky_ex(torch.addmm(identity, factor, factor.mT)).L
+        # Cholesky reads only the lower triangle.
+        gram, half = identity.clone(), len(factor) // 2
+        gram[:half, :half] += factor[:half] @ factor[:half].mT
+        gram[half:] += factor[half:] @ factor.mT
+        core = torch.linalg.cholesky_ex(gram).L
         self.inverse_core = torch.linalg.solve_triangular(core, identity, upper=False)
         self.logdet = 2 * (core.diagonal().log().sum() - self.whitening.diagonal.log().sum())
 
     def solve(self, vectors: Tensor) -> Tensor:
         """(I + GᵀG)⁻¹ vectors."""
-        projected = self.inverse_core.mT @ (self.inverse_core @ (self.factor @ vectors))
-        return torch.addmm(vectors, self.factor.mT, projected, alpha=-1)
+        # With the few vectors as rows, BLAS is twice as fast.
+        projected = vectors.mT @ self.factor.mT @ self.inverse_core.mT @ self.inverse_core
+        return vectors - (projected @ self.factor).mT
 
     def sample(self, count: int) -> Tensor:
         """Columns drawn from N(0, I + GᵀG)."""

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ...formula.terms import Formula, Term
 from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
+from ..pairwise import centred
 from ..spatial import largest_value
 from . import operands
 from .jit import kernel, with_working_cache
@@ -191,7 +192,7 @@ class TritonTiles(CompiledTiles):
             if term.is_dot:
                 self._lifted_terms[index] = _LiftedTerm(operands.inner_products(x * self._weight(term), y), None, x, y)
             else:
-                x, y = operands.centred(x, y, self._weight(term))
+                x, y = centred(x, None if x is y else y, self._weight(term))
                 distances = operands.squared_distances(x, y, self.rows.dtype)
                 self._lifted_terms[index] = distances and _LiftedTerm(distances.factors, distances, x, y)
         return self._lifted_terms[index]

@@ -106,16 +106,8 @@ def inner_products(left: Tensor, right: Tensor) -> Factors:
     return _factors(([left_low, left_high, left_high], [right_high, right_low, right_high]), units=row_units)
 
 
-def centred(rows: Tensor, columns: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Both sets of points in float64, moved to the columns' mean and scaled."""
-    wide = columns.double()
-    centre = wide.mean(1, keepdim=True)
-    right = (wide - centre) * weight
-    return right if rows is columns else (rows - centre) * weight, right
-
-
 def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distances | None:
-    """‖x‖² + ‖y‖² − 2xᵀy for `centred` points, or None if some are not finite.
+    """‖x‖² + ‖y‖² − 2xᵀy for centred points, or None if some are not finite.
 
     In float32 each point is an integer vector plus a fraction. The integers' part of the distance is then exact, and
     only the far smaller rest is rounded: the error is about 2⁻³⁴ of the squared radius, where it would be 2⁻²².
