@@ -1,4 +1,4 @@
-"""Batch shapes: broadcasting them, and flattening them to the one dimension that backends and solvers take."""
+"""Indices and batch shapes: broadcasting them, and flattening them to the one dimension that backends and solvers take."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,16 @@ def common_shape(first: torch.Size, *others: torch.Size) -> torch.Size:
 
 def same_index(a: object, b: object) -> bool:
     return a is b or (isinstance(a, slice) and isinstance(b, slice) and a == b)
+
+
+def from_the_front(index: object, shape: torch.Size) -> tuple[object, ...]:
+    """`index` without negative integers: LinearOperator reads a row of −1 as the empty slice −1:0."""
+    parts = index if isinstance(index, tuple) else (index,)
+    ellipsis = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))
+    return tuple(
+        range(shape[place if place < ellipsis else place - len(parts)])[part] if isinstance(part, int) else part
+        for place, part in enumerate(parts)
+    )
 
 
 def with_batch(tensor: Tensor, batch_shape: torch.Size, event_dims: int) -> Tensor:

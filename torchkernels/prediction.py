@@ -42,6 +42,7 @@ class _Cache:
         if observed is not None:
             covariance, residuals = _observed_part(covariance, observed), residuals[..., observed]
         self.covariance, self.residuals, self.observed = covariance, residuals.unsqueeze(-1), observed
+        covariance.check_definite()
         self.system = covariance.system()
         self.weights: tuple[float, Tensor] | None = None
 

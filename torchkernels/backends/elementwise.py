@@ -3,8 +3,9 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,9 @@ from ..formula.graph import TINY, ZERO, Expr, absolute, add, if_less, node, orde
 from ..formula.primitives import PRIMITIVES, derivative, lower
 
 
-class Program(NamedTuple):
-    """Expressions in `symbols` and the parameters."""
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Expressions in `symbols` and the parameters. Compiled forms are cached by its identity."""
 
     roots: tuple[Expr, ...]
     symbols: tuple[Expr, ...]

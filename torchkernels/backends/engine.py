@@ -129,7 +129,7 @@ class Engine:
         if tiles.runs is not None:
             # NaN in a column of `rhs` reaches every row, skipped or not.
             result += (rhs * 0).sum(1, keepdim=True)
-        return self._all_rows(result)
+        return self._all_rows(result.to(self.dtype))
 
     def slopes(self, cotangent: Cotangent, in_rows: bool, in_columns: bool) -> Slopes:
         return slopes(
@@ -167,7 +167,7 @@ class Engine:
 
     def _all_rows(self, values: Tensor) -> Tensor:
         """Puts this rank's sorted rows back in place, and adds the other ranks'."""
-        values, rows = values.to(self.dtype), self._layout.rows
+        rows = self._layout.rows
         if rows is None:
             return values
         placed = values.new_zeros(len(values), self.tiles.shape[1], values.shape[2]).index_copy_(1, rows, values)

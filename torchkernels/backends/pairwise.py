@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formula.graph import WEIGHT, X, Y, quantity
+from ..formula.graph import WEIGHT, ZERO, X, Y, quantity, substitute
+from ..formula.primitives import derivative
 from ..formula.terms import Formula, Term
 from .elementwise import Program, run, transforms_active
 
@@ -49,6 +50,31 @@ def entries(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor)
 def at_zero(formula: Formula, parameters: Tensor) -> Tensor:
     """k where every term is 0: k(x, x), if all terms are distances."""
     return run(_programs(formula)[1], parameters, *[parameters.new_zeros(1)] * len(formula.terms))[0]
+
+
+@lru_cache(maxsize=1024)
+def _affine_program(formula: Formula) -> Program:
+    quantities = list(map(quantity, range(len(formula.terms))))
+    constant = substitute(formula.profile, dict.fromkeys(quantities, ZERO))
+    return Program((constant, *[derivative(formula.profile, symbol) for symbol in quantities]), ())
+
+
+def low_rank_factors(formula: Formula, parameters: Tensor, points: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """float64 `rows`, `scales` and `columns`, where a formula of low rank is (rows · scales) @ columnsᵀ."""
+    parameters = parameters.double().unsqueeze(-2)
+    offset, *slopes = (
+        value.expand(parameters.shape[:-1]).unsqueeze(-1) for value in run(_affine_program(formula), parameters)
+    )
+    scales = [
+        slope * _axes(parameters, term.weight, term.size) for slope, term in zip(slopes, formula.terms, strict=True)
+    ]
+    sides = [
+        torch.cat(
+            [*[_axes(side, term.axis, term.size) for term in formula.terms], side.new_ones(*side.shape[:-1], 1)], -1
+        ).double()
+        for side in points
+    ]
+    return sides[0], torch.cat([*scales, offset], -1), sides[-1]
 
 
 def _axes(tensor: Tensor, start: int, size: int) -> Tensor:

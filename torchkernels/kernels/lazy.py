@@ -14,7 +14,7 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.utils.memoize import cached
 from torch import Tensor
 
-from ..batching import same_index
+from ..batching import from_the_front, same_index
 from ..operators.eager import eager
 from ..solvers.signal import Signal
 
@@ -62,6 +62,9 @@ class LazyKernelMatrix(LazyEvaluatedKernelTensor):
             block = LazyKernelMatrix(x1, x1 if symmetric else self.x2[..., indices[1], :], **self._kwargs)
         block.is_block = symmetric
         return block
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(from_the_front(index, self.shape))
 
     def add_jitter(self, jitter_val: float = 1e-3) -> LinearOperator:
         # Variational strategies do this to the inducing points' block, and then factorise it out of our sight.

@@ -21,7 +21,7 @@ from linear_operator.utils.memoize import cached
 from torch import Tensor
 
 from .. import memory
-from ..batching import as_columns, common_shape, same_index, with_batch
+from ..batching import as_columns, common_shape, from_the_front, same_index, with_batch
 from ..solvers import direct
 from ..solvers.signal import Signal
 from ..solvers.system import System, inv_quad_logdet
@@ -72,6 +72,9 @@ class ExactOperator(Signal):
 
     def evaluate_kernel(self) -> LinearOperator:
         return self
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(from_the_front(index, self.shape))
 
     def _require_square(self, name: str, rhs: Tensor | None) -> None:
         if not self.is_square:
@@ -192,6 +195,9 @@ class NoisyOperator(ExactOperator, AddedDiagLinearOperator):
 
     def parts(self) -> tuple[Signal, Tensor]:
         return self.linear_ops[0], with_batch(self._diag_tensor._diagonal(), self.batch_shape, 1)
+
+    def check_definite(self) -> None:
+        self.linear_ops[0].check_definite()
 
     def _size(self) -> torch.Size:
         return self.linear_ops[0].shape

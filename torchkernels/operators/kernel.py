@@ -20,12 +20,11 @@ from torch import Tensor
 
 from .. import memory, settings
 from ..backends import pairwise, selection, spatial
-from ..backends.elementwise import Program, run, transforms_active
+from ..backends.elementwise import transforms_active
 from ..backends.engine import Engine
 from ..backends.interface import LowRank
 from ..batching import as_columns, common_shape, same_index, with_batch
-from ..formula.graph import ZERO, quantity, substitute
-from ..formula.primitives import derivative
+from ..formula.graph import quantity
 from ..formula.terms import CONSTANT, PRODUCT, Formula, Term, combine, formula
 from .autograd import Dense, Product, gradients
 from .eager import eager
@@ -174,25 +173,7 @@ class KernelOperator(ExactOperator):
         )
 
     def _factors(self) -> tuple[Tensor, Tensor, Tensor]:
-        """(rows · scales) @ columnsᵀ, in float64, for a formula of low rank."""
-        terms, profile = self.formula.terms, self.formula.profile
-        constant = substitute(profile, {quantity(index): ZERO for index in range(len(terms))})
-        slopes = [derivative(profile, quantity(index)) for index in range(len(terms))]
-        parameters = self.parameters.double().unsqueeze(-2)
-        offset, *factors = (
-            value.expand(parameters.shape[:-1]).unsqueeze(-1)
-            for value in run(Program((constant, *slopes), ()), parameters)
-        )
-        scales = [
-            factor * parameters.narrow(-1, term.weight, term.size) for factor, term in zip(factors, terms, strict=True)
-        ]
-        sides = [
-            torch.cat(
-                [*[side.narrow(-1, term.axis, term.size) for term in terms], side.new_ones(*side.shape[:-1], 1)], -1
-            ).double()
-            for side in self.points
-        ]
-        return sides[0], torch.cat([*scales, offset], -1), sides[-1]
+        return pairwise.low_rank_factors(self.formula, self.parameters, self.points)
 
     def check_definite(self) -> None:
         if self.refuse is not None:

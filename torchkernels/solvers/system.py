@@ -52,15 +52,15 @@ def _woodbury(signal: Signal, noise: Tensor) -> direct.Woodbury | None:
     return direct.Woodbury(*factors, noise)
 
 
-def _check(signal: Signal, noise: Tensor, rhs: Tensor) -> None:
-    signal.check_definite()
+def _check_ranks(noise: Tensor, rhs: Tensor | None = None) -> None:
     if (group := settings.process_group.value()) is not None:
         sharing.require_agreement(group, noise=noise, targets=rhs)
 
 
 def inv_quad_logdet(signal: Signal, noise: Tensor, rhs: Tensor) -> direct.Terms:
     """The differentiable terms for A = signal + diag(noise). All arguments have one batch shape."""
-    _check(signal, noise, rhs)
+    signal.check_definite()
+    _check_ranks(noise, rhs)
     if woodbury := _woodbury(signal, noise):
         return woodbury.terms(rhs)
     size, cost, count = signal.size(-1), costs(signal.device), math.prod(signal.batch_shape)
@@ -137,7 +137,7 @@ class System:
 
     def __init__(self, signal: Signal, noise: Tensor) -> None:
         self.signal, self.noise, self.batch_shape = signal.detach(), noise.detach(), signal.batch_shape
-        _check(self.signal, self.noise, self.noise)
+        _check_ranks(self.noise)
         self.woodbury = _woodbury(self.signal, self.noise)
         self.factor: Tensor | None = None
         size, cost, count = signal.size(-1), costs(signal.device), math.prod(signal.batch_shape)

@@ -71,9 +71,9 @@ def computed_once(x):
 
 @triton.jit
 def float16_scales(largest):
-    """The power of two that takes `largest` to the top of float16's range, and its inverse."""
-    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) & 255, 15)
-    return ((268 - exponent) << 23).to(tl.float32, bitcast=True), ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    """The power of two that takes `largest` to the top of float16's range, and the one just under `largest`."""
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) & 255, 29)
+    return ((268 - exponent) << 23).to(tl.float32, bitcast=True), (exponent << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -93,12 +93,15 @@ def tile_product(tile, operand, WIDTH: tl.constexpr):
     if tile.dtype == tl.float64:
         return tl.dot(computed_once(tile), tl.load(operand + row * WIDTH + column), out_dtype=tl.float64)
     else:
-        scale, inverse = float16_scales(tl.max(tl.abs(tile), 1))
+        scale, unit = float16_scales(tl.max(tl.abs(tile), 1))
         high, low = halves(tile * scale[:, None])
         high, low = computed_once(high), computed_once(low)
         operand_high = tl.load(operand + row * (2 * WIDTH) + column)
         operand_low = tl.load(operand + row * (2 * WIDTH) + WIDTH + column)
-        return tl.dot(high, operand_high, tl.dot(high, operand_low, tl.dot(low, operand_high))) * inverse[:, None]
+        return (
+            tl.dot(high, operand_high, tl.dot(high, operand_low, tl.dot(low, operand_high)))
+            * (unit * 2.0**-28)[:, None]
+        )
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Prepares operands for the Triton tile loops, and chooses their shapes."""
 
 import contextlib
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -115,8 +116,10 @@ class TritonTiles(CompiledTiles):
         self._run(variant, splits, blocks, out=out, **arguments)
         return out.sum(1) if out.shape[1] > 1 else out.squeeze(1)
 
-    def _on_device(self) -> Any:
-        return torch.cuda.device(self.rows.device) if self.rows.is_cuda else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with torch.cuda.device_of(self.rows), torch.autocast(self.rows.device.type, enabled=False):
+            yield
 
     def _gradient(self, cotangent: Cotangent, in_rows: bool, moments: bool) -> Any:
         """None if summing through moments cancelled too many digits."""
