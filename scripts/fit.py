@@ -188,6 +188,17 @@ def fit(config: Config, config_path: Path, device: torch.device) -> None:
     report(f"Saved {output / 'model.pt'} and {output / 'fit.png'} after {time.monotonic() - started:.0f} s{memory}.")
 
 
+def predict_saved(path: Path, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of a saved model's target, at `inputs` in the data's own units."""
+    stored = torch.load(path)
+    x, centre, spread = stored["x"], stored["centre"], stored["spread"]
+    model = Model(x, stored["y"], make_kernel(Config(**stored["config"]).kernel, x.shape[1])).to(x.dtype)
+    model.load_state_dict(stored["state_dict"])
+    with torch.no_grad():
+        predicted = model.likelihood(model.eval()(((inputs - centre[:-1]) / spread[:-1]).to(x)))
+        return predicted.mean.double() * spread[-1] + centre[-1], predicted.stddev.double() * spread[-1]
+
+
 def choose_device(config: Config) -> torch.device:
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")

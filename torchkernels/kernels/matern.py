@@ -1,7 +1,6 @@
 """The Matérn kernel of any order."""
 
 import math
-import sys
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from .constraints import UpTo
 from .declared import largest_exponent
 from .hyperparameters import Default, Hyperparameter, Value
 from .pair import Pair
-from .radial import MonotoneKernel
+from .radial import FourierSampledKernel
 
 
 def matern_profile(pair: Pair, r: Expr, nu: float | Tensor) -> Expr:
@@ -60,7 +59,7 @@ class _Order(Hyperparameter):
             vars(kernel)["nu"] = float(value)
 
 
-class MaternKernel(MonotoneKernel, gpytorch.kernels.MaternKernel):
+class MaternKernel(FourierSampledKernel, gpytorch.kernels.MaternKernel):
     """2^(1−ν)/Γ(ν) · z^ν K_ν(z), with z = √(2ν)·r. A drop-in for GPyTorch's, for any order.
 
     Args:
@@ -99,19 +98,8 @@ class MaternKernel(MonotoneKernel, gpytorch.kernels.MaternKernel):
     def smooth(self) -> bool:  # type: ignore[override]
         return not self.learn_nu and self.nu >= 1.5
 
-    @property
-    def has_lengthscale(self) -> bool:
-        # BoTorch picks Fourier features by stock class, and this is the only thing that it asks of us first.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.startswith("botorch.sampling.pathwise") and not self._has_stock_spectrum():
-            raise NotImplementedError(
-                "BoTorch's pathwise sampling knows the Matérn kernel only under the Euclidean norm, with one finite "
-                "order. For nu=inf use RBFKernel."
-            )
-        return True
-
     def _has_stock_spectrum(self) -> bool:
-        return self.norm == 2 and (not self.batch_shape if self.learn_nu else self.nu < math.inf)
+        return super()._has_stock_spectrum() and (not self.batch_shape if self.learn_nu else self.nu < math.inf)
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         r = pair.distance(values["lengthscale"].reciprocal(), self.norm)

@@ -1,0 +1,85 @@
+"""Two gloo ranks on this machine."""
+
+import processes
+import pytest
+
+SETUP = """
+import datetime, os, sys, gps, pytest, torch, torch.distributed as dist, torchkernels as tk
+from catalogue import CASES
+from torchkernels.testing import relative_error
+
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=120), 2, rank)
+shared = tk.settings.process_group(dist.group.WORLD)
+torch.manual_seed(0)
+"""
+
+
+@pytest.fixture
+def on_two_ranks(tmp_path):
+    def run(code):
+        ranks = [processes.start("-c", SETUP + code, rank, tmp_path / "store", OMP_NUM_THREADS="1") for rank in (0, 1)]
+        return [processes.finish(rank) for rank in ranks]
+
+    return run
+
+
+def test_two_ranks_give_one_ranks_results(on_two_ranks):
+    on_two_ranks("""
+kernel = CASES["Composite"].make(3)
+for n, m in ((1, 5), (333, 77), (2501, 0)):
+    x, v = torch.randn(n, 3, requires_grad=True), torch.randn(m or n, 3, requires_grad=True)
+    y = torch.randn(m, 3, requires_grad=True) if m else x
+    with shared:
+        ours = kernel(x, y) @ v
+    results = [
+        [product, *torch.autograd.grad(product.square().sum(), [x, y, v, *kernel.parameters()])]
+        for product in (ours, kernel(x, y) @ v)
+    ]
+    assert max(map(relative_error, *results)) < 1e-4
+
+alone = [dist.new_group([member]) for member in (0, 1)][rank]
+for lengthscale in (0.01, 0.5):
+    (x, y), test_x = gps.data(3101, dtype=torch.float32), torch.rand(11, 2)
+
+    def outcomes():
+        model = gps.ExactGP(x, y, tk.ScaleKernel(tk.MaternKernel(lengthscale=lengthscale)))
+        model.likelihood.noise = 0.01
+        value = gps.loss(model)
+        return value, gps.gradient(value, model), *gps.predict(model, test_x)
+
+    torch.manual_seed(0)
+    with tk.settings.process_group(alone):
+        expected = outcomes()
+    torch.manual_seed(rank)
+    with shared:
+        actual = outcomes()
+    torch.manual_seed(0)
+    errors = list(map(relative_error, actual, expected))
+    assert max(errors) < 1e-3, errors
+    both = [None, None]
+    dist.all_gather_object(both, [part.detach() for part in actual])
+    assert all(map(torch.equal, *both))
+""")
+
+
+def test_ranks_that_differ_or_die_give_an_error(on_two_ranks):
+    on_two_ranks("""
+x = torch.randn(1000, 2)
+changed = x.clone()
+changed[517, 1] += 1e-5 * rank
+with shared:
+    with pytest.raises(RuntimeError, match="different x1"):
+        tk.RBFKernel()(changed) @ x
+    with pytest.raises(RuntimeError, match="different x1"):
+        tk.RBFKernel()(x[: 10 + 900 * rank]) @ x[: 10 + 900 * rank]
+    with pytest.raises(RuntimeError, match="different vectors"):
+        tk.RBFKernel()(x) @ changed
+    with pytest.raises(RuntimeError, match="different targets"):
+        gps.loss(gps.ExactGP(x, changed[:, 1], tk.RBFKernel()))
+    if rank:
+        os._exit(0)
+    with pytest.raises(RuntimeError, match="(?i)connection|closed|reset"):
+        tk.RBFKernel()(x) @ x
+os._exit(0)
+""")
