@@ -189,10 +189,11 @@ def test_forked_workers():
         import torch, torchkernels as tk
 
         torch.set_num_threads(2)
-        x = torch.randn(2000, 3)
+        x = torch.randn(1000, 3)
         expected = (tk.RBFKernel()(x) @ x).detach()
 
         def work(_):
+            torch.set_num_threads(2)
             return (tk.RBFKernel()(x) @ x).detach(), (tk.ScaleKernel(tk.RBFKernel(), outputscale=1)(x) @ x[:, :1]).detach()
 
         loader = torch.utils.data.DataLoader(range(4), None, num_workers=2, collate_fn=work, multiprocessing_context="fork", timeout=120)

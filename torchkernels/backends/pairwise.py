@@ -66,7 +66,7 @@ def low_rank_factors(formula: Formula, parameters: Tensor, points: list[Tensor])
         value.expand(parameters.shape[:-1]).unsqueeze(-1) for value in run(_affine_program(formula), parameters)
     )
     scales = [
-        slope * _axes(parameters, term.weight, term.size) for slope, term in zip(slopes, formula.terms, strict=True)
+        slope * _weights(term, parameters) for slope, term in zip(slopes, formula.terms, strict=True)
     ]
     sides = [
         torch.cat(
@@ -81,6 +81,10 @@ def _axes(tensor: Tensor, start: int, size: int) -> Tensor:
     return tensor if size == tensor.shape[-1] else tensor.narrow(-1, start, size)
 
 
+def _weights(term: Term, parameters: Tensor) -> Tensor:
+    return _axes(parameters.detach() if term.fixed_weight else parameters, term.weight, term.size)
+
+
 def _evaluate(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor, outer: bool) -> Tensor:
     elements, profile = _programs(formula)
     parameters = parameters.unsqueeze(-2) if outer else parameters
@@ -89,7 +93,7 @@ def _evaluate(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tenso
     for term, element in zip(formula.terms, elements, strict=True):
         x = _axes(rows, term.axis, term.size)
         y = x if columns is rows else _axes(columns, term.axis, term.size)
-        weight = _axes(parameters, term.weight, term.size)
+        weight = _weights(term, parameters)
         if term.is_dot:
             quantities.append(exact_matmul(x * weight, y.mT) if outer else (x * weight * y).sum(-1))
             continue

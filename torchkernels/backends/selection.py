@@ -8,6 +8,7 @@ import torch
 
 from .. import settings
 from ..formula.terms import Formula
+from . import cpu  # noqa: F401  It notes the process before any fork.
 from .blocked import BlockedTiles
 from .interface import Tiles
 

@@ -142,6 +142,9 @@ def square(a: Expr) -> Expr:
 
 
 def sqrt(a: Expr) -> Expr:
+    uniform, varying = factors(a)
+    if uniform.op == "square" and varying is not ONE:
+        return absolute(uniform.args[0]) * sqrt(varying)
     return absolute(a.args[0]) if a.op == "square" else node("sqrt", a)
 
 
@@ -160,6 +163,9 @@ def power(base: Expr, exponent: Expr) -> Expr:
         return half * half * base ** (count % 2)
     if base.op == "sqrt":
         return base.args[0] ** (exponent / 2)
+    uniform, varying = factors(base)
+    if uniform.op == "unit" and varying is not ONE:
+        return uniform**exponent * varying**exponent
     return sqrt(base) if exponent is wrap(0.5) else node("pow", base, exponent)
 
 

@@ -75,6 +75,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "floor": Primitive(None, torch.floor, "tl.floor({0})", "floor"),
     "round": Primitive(None, torch.round, llvm="round", expansion=_unary(elementary.nearest_integer)),
     "detach": Primitive(None, expansion=lambda call, _: call.args[0]),
+    # w/w₀, where w₀ is w's current value: 1, with a gradient. See `Pair.distance`.
+    "unit": Primitive(lambda _, a: [1 / node("detach", a)], expansion=lambda call, _: ONE),
     "if_less": Primitive(
         None,
         lambda a, b, then, otherwise: torch.where(a < b, then, otherwise),
@@ -161,6 +163,8 @@ def lower(root: Expr, backend: str, dtype: torch.dtype) -> Expr:
 def _lower_node(current: Expr, backend: str, dtype: torch.dtype) -> Expr:
     if current.op == "tiny":
         return ZERO + torch.finfo(dtype).tiny
+    if current.op in ("mul", "square", "abs") and ONE in current.args:
+        return current.args[-1] if current.args[0] is ONE else current.args[0]
     primitive = PRIMITIVES.get(current.op)
     if primitive is None or primitive.expansion is None or getattr(primitive, backend):
         return current

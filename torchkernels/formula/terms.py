@@ -95,6 +95,14 @@ class Gradient(NamedTuple):
     in_parameters: dict[int, Expr]
     through_terms: tuple[TermGradient, ...]
 
+    def passing(self, in_rows: bool) -> list[TermGradient]:
+        """The terms that have a gradient to pass on."""
+        return [
+            through
+            for through in self.through_terms
+            if in_rows or through.in_parameters or through.in_weight is not ZERO
+        ]
+
     @property
     def may_fuse_rounding(self) -> bool:
         """A product's gradient divides by a recomputed element, which near 0 must round exactly as it did before."""

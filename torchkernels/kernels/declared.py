@@ -67,7 +67,7 @@ class AxisProductKernel(_Traced):
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         weights = values.pop("lengthscale").reciprocal()
-        return pair.reduction(self._trace(pair, DIFFERENCE, values), "product", weights)
+        return pair.axis_product(self._trace(pair, DIFFERENCE, values), weights)
 
 
 def largest_exponent(norm: float, num_dims: int) -> float:

@@ -96,7 +96,7 @@ class MotherKernel(FormulaKernel):
     def wavelet(self, pair: Pair, lengthscale: Tensor) -> Expr:
         weights = lengthscale.reciprocal()
         if self.mother is not morlet or pair.num_dims > _MAX_MORLET_TERMS:
-            return pair.reduction(pair.apply(self.mother, DIFFERENCE), "product", weights)
+            return pair.axis_product(pair.apply(self.mother, DIFFERENCE), weights)
         envelope = pair.apply(RBFKernel.formula, pair.distance(weights))
         return reduce(
             operator.mul,

@@ -51,24 +51,30 @@ class Pair:
     def distance(self, weights: Tensor | None = None, norm: float = 2.0, features: Features | None = None) -> Expr:
         """‖weights · (x − y)‖."""
         axis, size = self._place(features)
-        terms, value = _norm_terms(
-            norm if size > 1 else 2.0, axis, self._weights(weights, size), size, len(self._terms), weights is None
-        )
+        weight, fixed, factor = self._homogeneous_weights(weights, size)
+        terms, value = _norm_terms(norm if size > 1 else 2.0, axis, weight, size, len(self._terms), fixed)
         self._terms += terms
-        return value
+        return factor * value
 
-    def dot(self, weights: Tensor | None = None, features: Features | None = None) -> Expr:
+    def dot(self, weights: Tensor | None = None) -> Expr:
         """Σ weights · x · y."""
-        return self.reduction(PRODUCT, "sum", weights, features)
+        axis, size = self._place(None)
+        weight, fixed, factor = self._homogeneous_weights(weights, size)
+        return factor * self._term(Term(PRODUCT, axis, weight, size, fixed_weight=fixed))
 
-    def reduction(
-        self, element: Expr, reduction: str, weights: Tensor | None = None, features: Features | None = None
-    ) -> Expr:
-        """The sum or product over axes of an expression in `graph.X`, `graph.Y` and `graph.WEIGHT`."""
-        axis, size = self._place(features)
-        return self._term(
-            Term(element, axis, self._weights(weights, size), size, reduction, fixed_weight=weights is None)
-        )  # type: ignore[arg-type]
+    def _homogeneous_weights(self, weights: Tensor | None, size: int) -> tuple[int, bool, Expr]:
+        """Where the weights lie, whether they take no gradient there, and a factor for the term.
+
+        A weight that all axes share could stand outside the term, and gets its gradient there with no pass over axes.
+        """
+        if weights is None or weights.shape[-1] == size:
+            return self._weights(weights, size), weights is None, graph.ONE
+        return self._weights(weights.detach(), size), True, graph.node("unit", self.scalar(weights))
+
+    def axis_product(self, element: Expr, weights: Tensor) -> Expr:
+        """The product over axes of an expression in `terms.DIFFERENCE`."""
+        axis, size = self._place(None)
+        return self._term(Term(element, axis, self._weights(weights, size), size, "product"))
 
     def cosines(self, phases: Features) -> list[Expr]:
         """cos(φ(x) − φ(y)) for each of the `phases` φ, by the angle-sum identity: no pair takes a cosine."""
@@ -120,5 +126,5 @@ def circle(phases: Features) -> Features:
 
 def squared_sines(pair: Pair, rates: Tensor, weights: Tensor) -> Expr:
     """Σ (weights · sin(rates · τ))², as a squared distance between points on circles."""
-    halves = (weights / 2).expand(*weights.shape[:-1], pair.num_dims).repeat_interleave(2, -1)
+    halves = weights / 2 if weights.shape[-1] == 1 else (weights / 2).repeat_interleave(2, -1)
     return pair.distance(halves, features=circle(lambda x: pair.offset(x) * (2 * rates.unsqueeze(-2)))) ** 2

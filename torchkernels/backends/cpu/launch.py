@@ -1,8 +1,6 @@
 """Runs the CPU's tile loops on torch's number of threads."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -12,19 +10,14 @@ from torch import Tensor
 from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
 from .jit import compiled, register_shape
 from .loops import POINTERS, SIZES, Variant
+from .threads import run_together
 
 # Work is counted in pairs times (axes + right-hand columns + the profile's cost).
 _PROFILE_COST = 16
-_WORK_PER_THREAD = 2**23  # Less does not repay waking a thread.
+_WORK_PER_THREAD = 2**22  # Less does not repay waking a thread.
 _WORK_PER_CALL = 2**31  # Python gets control back this often, so that Ctrl-C is prompt.
 _DENSE_COLUMNS = 4 * TILE
 _MIN_ITEMS = 64
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool per process: a forked child inherits none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "torchkernels")
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -87,18 +80,13 @@ class NumbaTiles(CompiledTiles):
         starts = iter(range(0, items, step))
 
         def work_through(tensors: dict[str, Any] = given) -> None:
-            # `tensors` keeps the operands alive even if the caller is interrupted.
+            # `tensors` keeps the operands alive for as long as any thread runs.
             scratch = np.empty(variant.scratch_vectors(width) * variant.lanes * variant.dtype.itemsize + 64, np.uint8)
-            aligned = ceil_div(scratch.ctypes.data, 64) * 64
-            for first in starts:
-                function(arguments.ctypes.data, aligned, first, min(first + step, items))
+            addresses = arguments.ctypes.data, ceil_div(scratch.ctypes.data, 64) * 64
+            try:
+                for first in starts:
+                    function(*addresses, first, min(first + step, items))
+            finally:
+                deque(starts, maxlen=0)  # After Ctrl-C, this stops the other threads too.
 
-        helpers = [_pool(os.getpid()).submit(work_through) for _ in range(threads - 1)]
-        try:
-            work_through()
-        finally:
-            for _ in starts:
-                pass
-            running = [helper for helper in helpers if not helper.cancel()]
-            for helper in wait(running).done if running else ():
-                helper.result()
+        run_together(work_through, threads)

@@ -232,7 +232,7 @@ class _Block:
                 (self.slot(sums, self.formula.learnable.index(index)), slope)
                 for index, slope in plan.in_parameters.items()
             ]
-            adjoints = [through.adjoint for through in plan.through_terms]
+            adjoints = [through.adjoint for through in plan.passing(self.variant.in_rows)]
             totals = [code.variable(0) for _ in slopes]
             with code.loop(0, count) as column:
                 weight = code.load(self.slot(self.values, column))
@@ -246,7 +246,7 @@ class _Block:
                     code.store(value, self.slot(buffer, column))
             for (target, _), total in zip(slopes, totals, strict=True):
                 code.add_to(target, code.load(total))
-            for through, buffer in zip(plan.through_terms, self.adjoints, strict=False):
+            for through, buffer in zip(plan.passing(self.variant.in_rows), self.adjoints, strict=False):
                 self.through_axes(through, buffer, sums, first, count)
 
     def load_cotangent(self, first: Index, count: Index) -> None:

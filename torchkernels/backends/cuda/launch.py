@@ -169,7 +169,8 @@ class TritonTiles(CompiledTiles):
             in_weight, in_point = 2 / weight * spreads, 2 * weight * offsets
         else:
             in_weight, in_point = x * first, weight * first
-        sums.narrow(-1, learnable.index(term.weight), term.size).add_(in_weight)
+        if not term.fixed_weight:
+            sums.narrow(-1, learnable.index(term.weight), term.size).add_(in_weight)
         if sums.shape[-1] > len(learnable):
             sums.narrow(-1, len(learnable) + term.axis, term.size).add_(in_point)
         return True
@@ -203,7 +204,7 @@ class TritonTiles(CompiledTiles):
     def _variant(self, task: Any, moments: bool = False, **options: Any) -> Variant:
         batch, n, m = self.shape
         lifted = []
-        summed = {through.term for through in self.formula.gradient.through_terms} if moments else ()
+        summed = {through.term for through in self.formula.gradient.passing(options["in_rows"])} if moments else ()
         relaxed = task == "matmul" and self.formula.smooth
         fewest_axes = MIN_LIFTED_AXES if task in ("matmul", "low_rank_gradient") else _MIN_DENSE_LIFTED_AXES
         plain = relaxed and options["width"] > 1 and self.runs is None and len(self.formula.terms) == 1

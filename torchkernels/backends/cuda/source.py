@@ -370,13 +370,15 @@ class _Writer:
     def gradient(self) -> None:
         plan, learnable = self.formula.gradient, self.formula.learnable
         weights = self.cotangent()
-        values = self.evaluate([*plan.in_parameters.values(), *(through.adjoint for through in plan.through_terms)])
+        values = self.evaluate(
+            [*plan.in_parameters.values(), *(through.adjoint for through in plan.passing(self.variant.in_rows))]
+        )
         values = [self.let(f"{weights} * {value}") for value in values]
         for index, value in zip(plan.in_parameters, values, strict=False):
             self.add_row_sums(learnable.index(index), 0, value, "1")
         slot = self.variant.num_direct_sums
         moments = {plan.terms[lifted.term]: lifted for lifted in self.variant.lifted if lifted.moments}
-        for through, adjoint in zip(plan.through_terms, values[len(plan.in_parameters) :], strict=True):
+        for through, adjoint in zip(plan.passing(self.variant.in_rows), values[len(plan.in_parameters) :], strict=True):
             lifted = moments.get(through.term)
             if lifted is None:
                 self.through_axes(through, adjoint)
