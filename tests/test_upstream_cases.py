@@ -46,7 +46,7 @@ class Fused:
         self.enterContext(tk.settings.backend("numba"))
 
     def matern(self, *sizes):
-        formula = tk.MaternKernel(1.5)(torch.zeros(1, 3)).evaluate_kernel().formula
+        formula = tk.MaternKernel(1.5, ard_num_dims=3)(torch.zeros(1, 3)).evaluate_kernel().formula
         points = [torch.randn(*self.batch, size, 3, requires_grad=True) for size in sizes]
         return KernelOperator((1 + torch.rand(*self.batch, 3)).requires_grad_(), *points, formula=formula)
 

@@ -16,7 +16,9 @@ def budget(device: torch.device) -> int:
     chosen = settings.memory_budget.value()
     if chosen is not None:
         return chosen
-    return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else 2 * GIB
+    if device.type != "cuda":
+        return 2 * GIB
+    return min(torch.cuda.get_device_properties(device).total_memory // 4, 20 * GIB)
 
 
 def require(

@@ -83,10 +83,14 @@ class _Elementwise(torch.autograd.Function):
             values.append(function(*[values[index] for index in arguments]))
             for index in finished:
                 values[index] = None
+        outputs = [
+            values[index].expand(parameters.shape[:-1]) if root.uniform else values[index]
+            for index, root in zip(results, program.roots, strict=True)
+        ]
         # Autograd wants fresh outputs, not inputs, views of them or repeats.
         return tuple(
-            values[index].clone() if index < given or index in results[:place] or root.uniform else values[index]
-            for place, (index, root) in enumerate(zip(results, program.roots, strict=True))
+            output.clone() if index < given or index in results[:place] or root.uniform else output
+            for place, (output, index, root) in enumerate(zip(outputs, results, program.roots, strict=True))
         )
 
     @staticmethod

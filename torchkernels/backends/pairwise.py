@@ -62,12 +62,8 @@ def _affine_program(formula: Formula) -> Program:
 def low_rank_factors(formula: Formula, parameters: Tensor, points: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """float64 `rows`, `scales` and `columns`, where a formula of low rank is (rows · scales) @ columnsᵀ."""
     parameters = parameters.double().unsqueeze(-2)
-    offset, *slopes = (
-        value.expand(parameters.shape[:-1]).unsqueeze(-1) for value in run(_affine_program(formula), parameters)
-    )
-    scales = [
-        slope * _weights(term, parameters) for slope, term in zip(slopes, formula.terms, strict=True)
-    ]
+    offset, *slopes = (value.unsqueeze(-1) for value in run(_affine_program(formula), parameters))
+    scales = [slope * _weights(term, parameters) for slope, term in zip(slopes, formula.terms, strict=True)]
     sides = [
         torch.cat(
             [*[_axes(side, term.axis, term.size) for term in formula.terms], side.new_ones(*side.shape[:-1], 1)], -1

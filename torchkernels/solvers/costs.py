@@ -19,15 +19,20 @@ class Costs(NamedTuple):
     """Seconds per point to find its neighbours and condition on them."""
     direct_size: int
     """Up to this many points, a training step is quicker by Cholesky however fast the iterations converge."""
-    rank: float
-    """A preconditioner's largest rank, over the square root of the number of points."""
+    pivots: int
+    """The smallest block of pivots that is worth its overhead."""
+
+    def iteration_seconds(self, size: int, density: float, rank: int, columns: int) -> float:
+        product = size * density * (self.pair + columns * self.column)
+        vectors = (16 * rank + 400 * columns) * self.byte + 4 * rank * columns * self.flop
+        return self.iteration + size * (product + vectors)
 
 
 _CPU = Costs(
-    pair=2e-10, column=4e-12, flop=1e-11, byte=5e-11, iteration=2e-4, neighbours=2e-5, direct_size=1500, rank=6
+    pair=1.5e-10, column=4e-12, flop=1e-11, byte=5e-11, iteration=2e-4, neighbours=1.5e-5, direct_size=1400, pivots=96
 )
 _CUDA = Costs(
-    pair=1e-12, column=2e-14, flop=4e-14, byte=5e-13, iteration=4e-4, neighbours=1e-6, direct_size=4096, rank=10
+    pair=7e-13, column=1.2e-14, flop=4e-14, byte=5e-13, iteration=4e-4, neighbours=5e-7, direct_size=4096, pivots=256
 )
 
 

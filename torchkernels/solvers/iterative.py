@@ -23,8 +23,9 @@ SOLVE_TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-8}
 """The error of a solution in the matrix's own norm, relative."""
 TRAINING_TOLERANCE = 1e-2
 LOGDET_TOLERANCE = 2.5e-3
-"""The standard error of a log-determinant per point. The loss has half of it."""
+"""The standard error of a log-determinant per point, to within a quarter. The loss has half of it."""
 PROBES = 15
+_MAX_EXPECTED_PROBES = 256
 _MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
 _DEFAULT_ITERATIONS = 1000
 
@@ -68,12 +69,10 @@ class Iterative:
         return self.preconditioner.expected_iterations * self._iteration_seconds(columns)
 
     def _iteration_seconds(self, columns: int) -> float:
-        cost, rank = costs(self.noise.device), len(self.preconditioner.factor)
-        product = (
-            self.size * self.signal.density() * (cost.pair + columns * cost.column) * self.signal.dtype.itemsize / 4
+        seconds = costs(self.noise.device).iteration_seconds(
+            self.size, self.signal.density(), len(self.preconditioner.factor), columns
         )
-        vectors = (16 * rank + 400 * columns) * cost.byte + 4 * rank * columns * cost.flop
-        return cost.iteration + self.size * (product + vectors)
+        return seconds * self.signal.dtype.itemsize / 4
 
     def _escalating(self, attempt: Callable[[], Result]) -> Result:
         try:
@@ -165,7 +164,11 @@ class Iterative:
         def goal(energy: Tensor) -> Tensor:
             return tolerance**2 * energy.clamp_max(10 * self.size)
 
-        probes = preconditioner.sample(max(PROBES, linear_settings.num_trace_samples.value()))
+        # More columns in one solve cost less than a second solve. They come in sixteens, as tensor cores take them.
+        expected = min(2 * preconditioner.expected_spread**2 / (self.size * LOGDET_TOLERANCE**2), _MAX_EXPECTED_PROBES)
+        probes = preconditioner.sample(
+            max(PROBES, 16 * round(expected / 16) - 1, linear_settings.num_trace_samples.value())
+        )
         whitened = torch.cat([whitening.apply(rhs), probes], 1) if given else probes
         found = self._iterate(whitened, goal, allowance)
         residual = whitened - self._whitened_multiply(found.vectors)
@@ -175,7 +178,7 @@ class Iterative:
         samples, solved = log_quadratures(found, slice(given, None)), found.vectors[:, given:]
 
         missing = math.ceil(float(samples.var()) / LOGDET_TOLERANCE**2) - len(samples)
-        if missing > 0:
+        if missing > len(samples) // 2:
             extra = preconditioner.sample(max(missing, PROBES + 1))
             more = self._iterate(extra, goal, allowance)
             samples = torch.cat([samples, log_quadratures(more, slice(None))])

@@ -21,7 +21,8 @@ from .neighbours import earlier_neighbours
 from .signal import Signal
 
 NEIGHBOURS = 31
-_FIRST_BLOCK = 64
+_TYPICAL_COLUMNS = 16
+_BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the time that the iterations are expected to.
 _SMALL_REMAINDER = 0.25  # Relative to the noise.
 _SHORT_RANGE = 0.5  # The share of the variance that the first block leaves when low rank is hopeless.
 _MAX_SPATIAL_AXES = 4
@@ -85,11 +86,13 @@ class Preconditioner:
         positions = _spatial(signal.positions())
         factor, remainder = self._low_rank(signal, variances, noise, jitter, give_up=positions is not None)
 
-        self.expected_iterations = 5 + 10 * math.sqrt(remainder)
+        self.expected_iterations = _iterations(remainder)
+        self.expected_spread = min(1.4, 0.55 * math.log1p(remainder))
+        """Roughly, the standard deviation of the logarithms of the preconditioned matrix's eigenvalues."""
         self.whitening: _Diagonal | _Vecchia = _Diagonal(noise)
         if positions is not None and (not len(factor) or self._neighbours_pay(signal, len(factor))):
             self.whitening = self._vecchia(signal, positions, factor, noise + jitter)
-            self.expected_iterations = _SPATIAL_ITERATIONS
+            self.expected_iterations, self.expected_spread = _SPATIAL_ITERATIONS, 0.2
         self.whitening.whiten_rows(factor)
         self.factor = factor
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
@@ -108,26 +111,28 @@ class Preconditioner:
         return vectors - (projected @ self.factor).mT
 
     def sample(self, count: int) -> Tensor:
-        """Columns drawn from N(0, I + GᵀG)."""
-        normals = self.factor.new_empty(self.size + len(self.factor), count).normal_(generator=self.generator)
-        return torch.addmm(normals[: self.size], self.factor.mT, normals[self.size :])
+        """Columns with covariance I + GᵀG. Random signs estimate traces with less variance than normal numbers."""
+        signs = self.factor.new_empty(self.size + len(self.factor), count).bernoulli_(generator=self.generator) * 2 - 1
+        return signs[: self.size] + (signs[self.size :].mT @ self.factor).mT
 
     def _low_rank(
         self, signal: Signal, variances: Tensor, noise: Tensor, jitter: Tensor, give_up: bool
     ) -> tuple[Tensor, float]:
         """F with FᵀF ≈ signal, and the mean variance that it leaves, relative to the noise."""
-        affordable = memory.budget(noise.device) // 2 // (8 * self.size)
-        limit = min(int(costs(noise.device).rank * math.sqrt(self.size)), affordable, self.size)
-        factor, residual, rank = noise.new_empty(limit, self.size), variances.clamp_min(0), 0
+        cost, size = costs(noise.device), self.size
+        limit = min(memory.budget(noise.device) // 2 // (8 * size), size)
+        factor, residual = noise.new_empty(0, size), variances.clamp_min(0)
         total = remainder = float((residual / noise).mean())
-        while rank < limit and remainder > _SMALL_REMAINDER:
-            count = min(max(_FIRST_BLOCK, min(2 * rank, limit // 4)), limit - rank)
+        while (rank := len(factor)) < limit and remainder > _SMALL_REMAINDER:
+            count = min(max(cost.pivots, rank // 2), limit - rank)
+            iterating = _iterations(remainder) * cost.iteration_seconds(size, signal.density(), rank, _TYPICAL_COLUMNS)
+            if rank and 3 * size * (rank + count) ** 2 * cost.flop > _BUILDING_SHARE * iterating:
+                break
             # Sampling without replacement, in proportion to the variance that is left.
             pivots = (
                 (residual / noise / torch.empty_like(noise).exponential_(generator=self.generator)).topk(count).indices
             )
-            block = factor[rank : rank + count]
-            block.copy_(signal[pivots].to_dense()).addmm_(factor[:rank, pivots].mT, factor[:rank], alpha=-1)
+            block = torch.addmm(signal[pivots].to_dense().double(), factor[:, pivots].mT, factor, alpha=-1)
             corner = block[:, pivots]
             root, failed = torch.linalg.cholesky_ex(corner + torch.diag(jitter[pivots]))
             if failed:
@@ -135,16 +140,19 @@ class Preconditioner:
                     require_finite(covariance=block)
                     raise Breakdown
                 break
-            block.copy_(torch.linalg.solve_triangular(root.mT, block.mT, upper=True, left=False).mT)
-            residual = (residual - torch.einsum("rn,rn->n", block, block)).clamp_min(0)
-            rank, remainder = rank + count, float((residual / noise).mean())
-            if give_up and rank == count and remainder > max(_SHORT_RANGE * total, 10):
+            block = torch.linalg.solve_triangular(root.mT, block.mT, upper=True, left=False).mT
+            factor, residual = (
+                torch.cat([factor, block]),
+                (residual - torch.linalg.vector_norm(block, dim=0).square()).clamp_min(0),
+            )
+            remainder = float((residual / noise).mean())
+            if give_up and not rank and remainder > max(_SHORT_RANGE * total, 10):
                 return factor[:0].clone(), total
-        return factor[:rank], remainder
+        return factor, remainder
 
     def _neighbours_pay(self, signal: Signal, rank: int) -> bool:
         cost = costs(signal.device)
-        iteration = cost.iteration + self.size * (self.size * signal.density() * cost.pair + 16 * rank * cost.byte)
+        iteration = cost.iteration_seconds(self.size, signal.density(), rank, _TYPICAL_COLUMNS)
         build = self.size * (cost.neighbours + (NEIGHBOURS + 1) * rank * (24 * cost.byte + 64 * cost.flop))
         return (self.expected_iterations - _SPATIAL_ITERATIONS) * iteration > build
 
@@ -172,6 +180,11 @@ class Preconditioner:
         if torch.cat(failures).any():
             raise Breakdown
         return _Vecchia(index, torch.cat(weights))
+
+
+def _iterations(remainder: float) -> float:
+    """A fit to the iterations that real data sets take."""
+    return 5 + 10 * math.sqrt(remainder)
 
 
 def _spatial(positions: Tensor | None) -> Tensor | None:
