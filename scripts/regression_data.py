@@ -28,7 +28,7 @@ class Dataset(NamedTuple):
 
 
 def terrain() -> Dataset:
-    """The Jacksboro fault in Tennessee: 344 × 403 elevations from the US Geological Survey, as matplotlib ships them."""
+    """The Jacksboro fault in Tennessee: 344 × 403 elevations in metres, from matplotlib's sample data."""
     heights = torch.tensor(
         matplotlib.cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"], dtype=torch.float64
     )
@@ -133,7 +133,7 @@ def _numbers(path: Path, cells: pd.Series) -> np.ndarray:
     if len(bad):
         what = "is empty" if bad.iloc[0] == "" else f"holds {bad.iloc[0]!r}, which is not a plain, finite number"
         raise DataError(
-            f"Line {bad.index[0]} of {path}: column {cells.name!r} {what} ({len(bad)} of its {len(cells)} cells are unusable). "
+            f"Line {bad.index[0]} of {path}: column {cells.name!r} {what} ({len(bad)} such cells). "
             "Mend or remove those rows, or list the columns to use in data.inputs."
         )
     return numbers

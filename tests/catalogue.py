@@ -145,7 +145,6 @@ def spread(d):
     return torch.eye(d) + 0.3 * torch.ones(d, d)
 
 
-# fmt: off
 CASES = {
     "RBF": Case(lambda d, **o: tk.RBFKernel(**ard(d), **o), rbf),
     "Matern-1/2": Case(lambda d, **o: tk.MaternKernel(0.5, **ard(d), **o), matern_reference),
@@ -154,81 +153,200 @@ CASES = {
     "Matern-inf": Case(lambda d, **o: tk.MaternKernel(math.inf, **ard(d), **o), rbf),
     "Matern-0.8": Case(lambda d, **o: tk.MaternKernel(0.8, **ard(d), **o), matern_reference, True),
     "Matern-learnt": Case(lambda d, **o: tk.MaternKernel(2.0, learn_nu=True, **ard(d), **o), matern_reference, True),
-    "RQ": Case(lambda d, **o: tk.RQKernel(alpha=1.7, **ard(d), **o),
-               lambda k, x, y: (1 + radius(k, x, y) ** 2 / (2 * scalar(k.alpha))) ** -scalar(k.alpha)),
+    "RQ": Case(
+        lambda d, **o: tk.RQKernel(alpha=1.7, **ard(d), **o),
+        lambda k, x, y: (1 + radius(k, x, y) ** 2 / (2 * scalar(k.alpha))) ** -scalar(k.alpha),
+    ),
     "Mahalanobis": Case(lambda d, **o: tk.MahalanobisKernel(d, spread(d), **o), mahalanobis),
-    "Exponential": Case(lambda d, **o: tk.ExponentialKernel(lengthscale=0.8, **o), lambda k, x, y: (-radius(k, x, y)).exp()),
-    "Exponential-L1.5": Case(lambda d, **o: tk.ExponentialKernel(norm=1.5, **ard(d), **o), lambda k, x, y: (-radius(k, x, y)).exp()),
-    "Exponential-L7": Case(lambda d, **o: tk.ExponentialKernel(norm=7, **ard(d), **o), lambda k, x, y: (-radius(k, x, y)).exp()),
+    "Exponential": Case(
+        lambda d, **o: tk.ExponentialKernel(lengthscale=0.8, **o), lambda k, x, y: (-radius(k, x, y)).exp()
+    ),
+    "Exponential-L1.5": Case(
+        lambda d, **o: tk.ExponentialKernel(norm=1.5, **ard(d), **o), lambda k, x, y: (-radius(k, x, y)).exp()
+    ),
+    "Exponential-L7": Case(
+        lambda d, **o: tk.ExponentialKernel(norm=7, **ard(d), **o), lambda k, x, y: (-radius(k, x, y)).exp()
+    ),
     "RBF-Linf": Case(lambda d, **o: tk.RBFKernel(norm=math.inf, **ard(d), **o), rbf),
-    "Laplacian": Case(lambda d, **o: tk.LaplacianKernel(**ard(d), **o), lambda k, x, y: (-scaled(k, x, y).abs().sum(-1)).exp()),
-    "GammaExponential": Case(lambda d, **o: tk.GammaExponentialKernel(gamma=0.7, **ard(d), **o),
-                             lambda k, x, y: (-power(radius(k, x, y), scalar(k.gamma))).exp()),
-    "GammaRational": Case(lambda d, **o: tk.GammaRationalKernel(beta=1.4, gamma=1.6, **ard(d), **o),
-                          lambda k, x, y: (1 + power(radius(k, x, y), scalar(k.gamma))) ** -scalar(k.beta)),
+    "Laplacian": Case(
+        lambda d, **o: tk.LaplacianKernel(**ard(d), **o), lambda k, x, y: (-scaled(k, x, y).abs().sum(-1)).exp()
+    ),
+    "GammaExponential": Case(
+        lambda d, **o: tk.GammaExponentialKernel(gamma=0.7, **ard(d), **o),
+        lambda k, x, y: (-power(radius(k, x, y), scalar(k.gamma))).exp(),
+    ),
+    "GammaRational": Case(
+        lambda d, **o: tk.GammaRationalKernel(beta=1.4, gamma=1.6, **ard(d), **o),
+        lambda k, x, y: (1 + power(radius(k, x, y), scalar(k.gamma))) ** -scalar(k.beta),
+    ),
     "Cauchy": Case(lambda d, **o: tk.CauchyKernel(**ard(d), **o), lambda k, x, y: 1 / (1 + radius(k, x, y) ** 2)),
-    "StudentT": Case(lambda d, **o: tk.StudentTKernel(degree=2, **ard(d), **o),
-                     lambda k, x, y: 1 / (1 + power(radius(k, x, y), scalar(k.degree)))),
-    "Wave": Case(lambda d, **o: tk.WaveKernel(lengthscale=0.4, **o), lambda k, x, y: safe(lambda r: r.sin() / r, radius(k, x, y), 1.0)),
-    "Periodic": Case(lambda d, **o: tk.PeriodicKernel(period_length=torch.linspace(1.1, 2.3, d), **ard(d), **o), periodic),
+    "StudentT": Case(
+        lambda d, **o: tk.StudentTKernel(degree=2, **ard(d), **o),
+        lambda k, x, y: 1 / (1 + power(radius(k, x, y), scalar(k.degree))),
+    ),
+    "Wave": Case(
+        lambda d, **o: tk.WaveKernel(lengthscale=0.4, **o),
+        lambda k, x, y: safe(lambda r: r.sin() / r, radius(k, x, y), 1.0),
+    ),
+    "Periodic": Case(
+        lambda d, **o: tk.PeriodicKernel(period_length=torch.linspace(1.1, 2.3, d), **ard(d), **o), periodic
+    ),
     "GaussianSpectral": Case(
-        lambda d, **o: tk.GaussianSpectralKernel(ard_num_dims=d, frequency=torch.linspace(-0.6, 0.9, d), bandwidth=0.2, **o),
-        lambda k, x, y: torch.cos(2 * math.pi * dot(x - y, 1, k.frequency)) * torch.exp(-2 * math.pi**2 * dot(x - y, x - y, k.bandwidth**2))),
+        lambda d, **o: tk.GaussianSpectralKernel(
+            ard_num_dims=d, frequency=torch.linspace(-0.6, 0.9, d), bandwidth=0.2, **o
+        ),
+        lambda k, x, y: (
+            torch.cos(2 * math.pi * dot(x - y, 1, k.frequency))
+            * torch.exp(-2 * math.pi**2 * dot(x - y, x - y, k.bandwidth**2))
+        ),
+    ),
     "Wavelet": Case(lambda d, **o: tk.WaveletKernel(**ard(d), **o), lambda k, x, y: morlet(scaled(k, x, y))),
-    "Wavelet-hat": Case(lambda d, **o: tk.WaveletKernel(mexican_hat, **ard(d), **o), lambda k, x, y: mexican_hat(scaled(k, x, y)).prod(-1)),
-    "Wavelet-lopsided": Case(lambda d, **o: tk.WaveletKernel(lopsided, **ard(d), **o), lambda k, x, y: lopsided(scaled(k, x, y)).prod(-1)),
-    "Linear": Case(lambda d, **o: tk.LinearKernel(d, variance=torch.linspace(0.5, 2, d), offset=0.3, **o),
-                   lambda k, x, y: dot(x, y, k.variance) + scalar(k.offset)),
-    "Polynomial": Case(lambda d, **o: tk.PolynomialKernel(4, variance=0.6, **o), lambda k, x, y: (dot(x, y, k.variance) + scalar(k.offset)) ** 4),
-    "Exponentiated": Case(lambda d, **o: tk.ExponentiatedKernel(variance=0.7, **o), lambda k, x, y: dot(x, y, k.variance).exp()),
-    "Sigmoid": Case(lambda d, **o: tk.SigmoidKernel(variance=1.3, offset=0, **o), lambda k, x, y: (dot(x, y, k.variance) + scalar(k.offset)).tanh()),
-    "Power": Case(lambda d, **o: tk.PowerKernel(gamma=1.3, **ard(d), **o), lambda k, x, y: power(radius(k, x, y), scalar(k.gamma))),
-    "Log": Case(lambda d, **o: tk.LogKernel(gamma=0.9, **ard(d), **o), lambda k, x, y: power(radius(k, x, y), scalar(k.gamma)).log1p()),
+    "Wavelet-hat": Case(
+        lambda d, **o: tk.WaveletKernel(mexican_hat, **ard(d), **o),
+        lambda k, x, y: mexican_hat(scaled(k, x, y)).prod(-1),
+    ),
+    "Wavelet-lopsided": Case(
+        lambda d, **o: tk.WaveletKernel(lopsided, **ard(d), **o), lambda k, x, y: lopsided(scaled(k, x, y)).prod(-1)
+    ),
+    "Linear": Case(
+        lambda d, **o: tk.LinearKernel(d, variance=torch.linspace(0.5, 2, d), offset=0.3, **o),
+        lambda k, x, y: dot(x, y, k.variance) + scalar(k.offset),
+    ),
+    "Polynomial": Case(
+        lambda d, **o: tk.PolynomialKernel(4, variance=0.6, **o),
+        lambda k, x, y: (dot(x, y, k.variance) + scalar(k.offset)) ** 4,
+    ),
+    "Exponentiated": Case(
+        lambda d, **o: tk.ExponentiatedKernel(variance=0.7, **o), lambda k, x, y: dot(x, y, k.variance).exp()
+    ),
+    "Sigmoid": Case(
+        lambda d, **o: tk.SigmoidKernel(variance=1.3, offset=0, **o),
+        lambda k, x, y: (dot(x, y, k.variance) + scalar(k.offset)).tanh(),
+    ),
+    "Power": Case(
+        lambda d, **o: tk.PowerKernel(gamma=1.3, **ard(d), **o), lambda k, x, y: power(radius(k, x, y), scalar(k.gamma))
+    ),
+    "Log": Case(
+        lambda d, **o: tk.LogKernel(gamma=0.9, **ard(d), **o),
+        lambda k, x, y: power(radius(k, x, y), scalar(k.gamma)).log1p(),
+    ),
     "Anchored": Case(lambda d, **o: tk.AnchoredKernel(tk.PowerKernel(gamma=1.2, **o), anchor=0.25), anchored),
     "Composite": Case(
-        lambda d, **o: tk.ScaleKernel(tk.PeriodicKernel(active_dims=[0], **o) * tk.RBFKernel(**ard(d)), outputscale=2.0)
-        + tk.MaternKernel(1.2, active_dims=range(1, d)) + tk.LinearKernel(**o), composite, True),
-    "user-distance": Case(lambda d, **o: Bump(**ard(d), **o),
-                          lambda k, x, y: power((1 - radius(k, x, y) / 2).clamp(min=0), scalar(k.sharpness)) * (1 + scalar(k.sharpness) * radius(k, x, y) / 2)),
-    "user-axes": Case(lambda d, **o: Damped(**ard(d), **o),
-                      lambda k, x, y: (torch.cos(k.rate[..., None, None] * scaled(k, x, y)) / scaled(k, x, y).cosh()).prod(-1)),
-
-    "dynaml.RBF": Case(lambda d, **o: dynaml.RBFKernel(1.3, **o), lambda k, x, y: (-norm(x - y) ** 2 / (2 * scalar(k.sigma) ** 2)).exp()),
-    "dynaml.SE": Case(lambda d, **o: dynaml.SEKernel(0.8, 2.0, **o),
-                      lambda k, x, y: scalar(k.amplitude) * (-norm(x - y) ** 2 / (2 * scalar(k.length) ** 2)).exp()),
-    "dynaml.Mahalanobis": Case(lambda d, **o: dynaml.MahalanobisKernel(torch.linspace(0.7, 2, d), 1.5, **o),
-                               lambda k, x, y: scalar(k.amplitude) * (-dot(x - y, x - y, k.bandwidths**-2) / 2).exp()),
-    "dynaml.TStudent": Case(lambda d, **o: dynaml.TStudentKernel(2.6, **o), lambda k, x, y: 1 / (1 + power(norm(x - y), scalar(k.degree)))),
+        lambda d, **o: (
+            tk.ScaleKernel(tk.PeriodicKernel(active_dims=[0], **o) * tk.RBFKernel(**ard(d)), outputscale=2.0)
+            + tk.MaternKernel(1.2, active_dims=range(1, d))
+            + tk.LinearKernel(**o)
+        ),
+        composite,
+        True,
+    ),
+    "user-distance": Case(
+        lambda d, **o: Bump(**ard(d), **o),
+        lambda k, x, y: (
+            power((1 - radius(k, x, y) / 2).clamp(min=0), scalar(k.sharpness))
+            * (1 + scalar(k.sharpness) * radius(k, x, y) / 2)
+        ),
+    ),
+    "user-axes": Case(
+        lambda d, **o: Damped(**ard(d), **o),
+        lambda k, x, y: (torch.cos(k.rate[..., None, None] * scaled(k, x, y)) / scaled(k, x, y).cosh()).prod(-1),
+    ),
+    "dynaml.RBF": Case(
+        lambda d, **o: dynaml.RBFKernel(1.3, **o),
+        lambda k, x, y: (-(norm(x - y) ** 2) / (2 * scalar(k.sigma) ** 2)).exp(),
+    ),
+    "dynaml.SE": Case(
+        lambda d, **o: dynaml.SEKernel(0.8, 2.0, **o),
+        lambda k, x, y: scalar(k.amplitude) * (-(norm(x - y) ** 2) / (2 * scalar(k.length) ** 2)).exp(),
+    ),
+    "dynaml.Mahalanobis": Case(
+        lambda d, **o: dynaml.MahalanobisKernel(torch.linspace(0.7, 2, d), 1.5, **o),
+        lambda k, x, y: scalar(k.amplitude) * (-dot(x - y, x - y, k.bandwidths**-2) / 2).exp(),
+    ),
+    "dynaml.TStudent": Case(
+        lambda d, **o: dynaml.TStudentKernel(2.6, **o), lambda k, x, y: 1 / (1 + power(norm(x - y), scalar(k.degree)))
+    ),
     "dynaml.RationalQuadratic": Case(
         lambda d, **o: dynaml.RationalQuadraticKernel(1.5, 1.2, **o),
-        lambda k, x, y: (1 + norm(x - y) ** 2 / scalar(2 * k.shape * k.length**2)) ** scalar(-(x.shape[-1] + k.shape) / 2)),
-    "dynaml.Cauchy": Case(lambda d, **o: dynaml.CauchyKernel(2.5, **o), lambda k, x, y: 1 / (1 + norm(x - y) ** 2 / scalar(k.sigma) ** 2)),
+        lambda k, x, y: (
+            (1 + norm(x - y) ** 2 / scalar(2 * k.shape * k.length**2)) ** scalar(-(x.shape[-1] + k.shape) / 2)
+        ),
+    ),
+    "dynaml.Cauchy": Case(
+        lambda d, **o: dynaml.CauchyKernel(2.5, **o), lambda k, x, y: 1 / (1 + norm(x - y) ** 2 / scalar(k.sigma) ** 2)
+    ),
     "dynaml.GaussianSpectral": Case(
         lambda d, **o: dynaml.GaussianSpectralKernel(0.7, 0.2, **o),
-        lambda k, x, y: torch.cos(2 * math.pi * scalar(k.mu) * norm(x - y)) * torch.exp(-2 * (math.pi * scalar(k.sigma) * norm(x - y)) ** 2)),
-    "dynaml.GenericMatern": Case(lambda d, **o: dynaml.GenericMaternKernel(1.5, 11, **o), lambda k, x, y: matern(norm(x - y) / scalar(k.length), 11.5)),
-    "dynaml.Wavelet": Case(lambda d, **o: dynaml.WaveletKernel(scale=1.5, **o), lambda k, x, y: morlet((x - y) / k.scale[..., None, None])),
-    "dynaml.Periodic": Case(lambda d, **o: dynaml.PeriodicKernel(1.5, 2.5, **o),
-                            lambda k, x, y: torch.exp(-2 * torch.sin(math.pi * scalar(k.freq / k.length**2) * norm(x - y)) ** 2)),
-    "dynaml.Wave": Case(lambda d, **o: dynaml.WaveKernel(1.4, **o), lambda k, x, y: safe(lambda s: s.sin() / s, norm(x - y) ** 2 / scalar(k.theta), 1.0)),
-    "dynaml.Laplacian": Case(lambda d, **o: dynaml.LaplacianKernel(0.8, **o), lambda k, x, y: (-(x - y).abs().sum(-1) / (2 * scalar(k.beta))).exp()),
-
-    "mlkernels.Exponential": Case(lambda d, **o: mlkernels.ExponentialKernel(2.0, **o), lambda k, x, y: (-scalar(k.alpha) * norm(x - y)).exp()),
-    "mlkernels.SquaredExponential": Case(lambda d, **o: mlkernels.GaussianKernel(0.6, **o), lambda k, x, y: (-scalar(k.alpha) * norm(x - y) ** 2).exp()),
-    "mlkernels.GammaExponential": Case(lambda d, **o: mlkernels.GammaExponentialKernel(2.0, 0.5, **o),
-                                       lambda k, x, y: (-scalar(k.alpha) * power(norm(x - y), scalar(k.gamma))).exp()),
-    "mlkernels.RationalQuadratic": Case(lambda d, **o: mlkernels.RationalQuadraticKernel(2.0, 0.7, **o),
-                                        lambda k, x, y: (1 + scalar(k.alpha) * norm(x - y) ** 2) ** -scalar(k.beta)),
-    "mlkernels.GammaRational": Case(lambda d, **o: mlkernels.GammaRationalKernel(2.0, 0.7, 0.5, **o),
-                                    lambda k, x, y: (1 + scalar(k.alpha) * power(norm(x - y), scalar(k.gamma))) ** -scalar(k.beta)),
-    "mlkernels.Matern": Case(lambda d, **o: mlkernels.MaternKernel(0.4, 2.0, **o), lambda k, x, y: matern(norm(x - y) / scalar(k.theta), scalar(k.nu)), True),
-    "mlkernels.Linear": Case(lambda d, **o: mlkernels.LinearKernel(2.0, 0.0, **o), lambda k, x, y: scalar(k.a) * dot(x, y) + scalar(k.c)),
-    "mlkernels.Polynomial": Case(lambda d, **o: mlkernels.PolynomialKernel(2.0, 0.5, 2, **o), lambda k, x, y: (scalar(k.a) * dot(x, y) + scalar(k.c)) ** 2),
-    "mlkernels.Exponentiated": Case(lambda d, **o: mlkernels.ExponentiatedKernel(0.4, **o), lambda k, x, y: (scalar(k.a) * dot(x, y)).exp()),
-    "mlkernels.Periodic": Case(lambda d, **o: mlkernels.PeriodicKernel(0.6, 2.0, **o),
-                               lambda k, x, y: (-scalar(k.alpha) * (torch.sin(k.p[..., None, None] * (x - y)) ** 2).sum(-1)).exp()),
-    "mlkernels.Power": Case(lambda d, **o: mlkernels.PowerKernel(0.4, **o), lambda k, x, y: power(norm(x - y), 2 * scalar(k.gamma))),
-    "mlkernels.Log": Case(lambda d, **o: mlkernels.LogKernel(2.0, 0.8, **o), lambda k, x, y: (scalar(k.alpha) * power(norm(x - y), 2 * scalar(k.gamma))).log1p()),
-    "mlkernels.Sigmoid": Case(lambda d, **o: mlkernels.SigmoidKernel(0.5, 0.3, **o), lambda k, x, y: (scalar(k.a) * dot(x, y) + scalar(k.c)).tanh()),
+        lambda k, x, y: (
+            torch.cos(2 * math.pi * scalar(k.mu) * norm(x - y))
+            * torch.exp(-2 * (math.pi * scalar(k.sigma) * norm(x - y)) ** 2)
+        ),
+    ),
+    "dynaml.GenericMatern": Case(
+        lambda d, **o: dynaml.GenericMaternKernel(1.5, 11, **o),
+        lambda k, x, y: matern(norm(x - y) / scalar(k.length), 11.5),
+    ),
+    "dynaml.Wavelet": Case(
+        lambda d, **o: dynaml.WaveletKernel(scale=1.5, **o), lambda k, x, y: morlet((x - y) / k.scale[..., None, None])
+    ),
+    "dynaml.Periodic": Case(
+        lambda d, **o: dynaml.PeriodicKernel(1.5, 2.5, **o),
+        lambda k, x, y: torch.exp(-2 * torch.sin(math.pi * scalar(k.freq / k.length**2) * norm(x - y)) ** 2),
+    ),
+    "dynaml.Wave": Case(
+        lambda d, **o: dynaml.WaveKernel(1.4, **o),
+        lambda k, x, y: safe(lambda s: s.sin() / s, norm(x - y) ** 2 / scalar(k.theta), 1.0),
+    ),
+    "dynaml.Laplacian": Case(
+        lambda d, **o: dynaml.LaplacianKernel(0.8, **o),
+        lambda k, x, y: (-(x - y).abs().sum(-1) / (2 * scalar(k.beta))).exp(),
+    ),
+    "mlkernels.Exponential": Case(
+        lambda d, **o: mlkernels.ExponentialKernel(2.0, **o), lambda k, x, y: (-scalar(k.alpha) * norm(x - y)).exp()
+    ),
+    "mlkernels.SquaredExponential": Case(
+        lambda d, **o: mlkernels.GaussianKernel(0.6, **o), lambda k, x, y: (-scalar(k.alpha) * norm(x - y) ** 2).exp()
+    ),
+    "mlkernels.GammaExponential": Case(
+        lambda d, **o: mlkernels.GammaExponentialKernel(2.0, 0.5, **o),
+        lambda k, x, y: (-scalar(k.alpha) * power(norm(x - y), scalar(k.gamma))).exp(),
+    ),
+    "mlkernels.RationalQuadratic": Case(
+        lambda d, **o: mlkernels.RationalQuadraticKernel(2.0, 0.7, **o),
+        lambda k, x, y: (1 + scalar(k.alpha) * norm(x - y) ** 2) ** -scalar(k.beta),
+    ),
+    "mlkernels.GammaRational": Case(
+        lambda d, **o: mlkernels.GammaRationalKernel(2.0, 0.7, 0.5, **o),
+        lambda k, x, y: (1 + scalar(k.alpha) * power(norm(x - y), scalar(k.gamma))) ** -scalar(k.beta),
+    ),
+    "mlkernels.Matern": Case(
+        lambda d, **o: mlkernels.MaternKernel(0.4, 2.0, **o),
+        lambda k, x, y: matern(norm(x - y) / scalar(k.theta), scalar(k.nu)),
+        True,
+    ),
+    "mlkernels.Linear": Case(
+        lambda d, **o: mlkernels.LinearKernel(2.0, 0.0, **o), lambda k, x, y: scalar(k.a) * dot(x, y) + scalar(k.c)
+    ),
+    "mlkernels.Polynomial": Case(
+        lambda d, **o: mlkernels.PolynomialKernel(2.0, 0.5, 2, **o),
+        lambda k, x, y: (scalar(k.a) * dot(x, y) + scalar(k.c)) ** 2,
+    ),
+    "mlkernels.Exponentiated": Case(
+        lambda d, **o: mlkernels.ExponentiatedKernel(0.4, **o), lambda k, x, y: (scalar(k.a) * dot(x, y)).exp()
+    ),
+    "mlkernels.Periodic": Case(
+        lambda d, **o: mlkernels.PeriodicKernel(0.6, 2.0, **o),
+        lambda k, x, y: (-scalar(k.alpha) * (torch.sin(k.p[..., None, None] * (x - y)) ** 2).sum(-1)).exp(),
+    ),
+    "mlkernels.Power": Case(
+        lambda d, **o: mlkernels.PowerKernel(0.4, **o), lambda k, x, y: power(norm(x - y), 2 * scalar(k.gamma))
+    ),
+    "mlkernels.Log": Case(
+        lambda d, **o: mlkernels.LogKernel(2.0, 0.8, **o),
+        lambda k, x, y: (scalar(k.alpha) * power(norm(x - y), 2 * scalar(k.gamma))).log1p(),
+    ),
+    "mlkernels.Sigmoid": Case(
+        lambda d, **o: mlkernels.SigmoidKernel(0.5, 0.3, **o),
+        lambda k, x, y: (scalar(k.a) * dot(x, y) + scalar(k.c)).tanh(),
+    ),
 }
-# fmt: on

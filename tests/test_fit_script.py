@@ -10,7 +10,15 @@ from fit_config import make_kernel, read_config
 from regression_data import DataError, read_csv
 
 CLEAN = "a,b,y\n1.5,2,3.25\n-2.5,4,1.5\n0.5,7,2.75\n3.5,1,-4.5\n"
-SMALL = '[data]\nsource = "synthetic"\ntrain_points = {}\ntest_points = 200\n[training]\nsteps = {}\ncheckpoint_seconds = 0\n'
+SMALL = """
+[data]
+source = "synthetic"
+train_points = {}
+test_points = 200
+[training]
+steps = {}
+checkpoint_seconds = 0
+"""
 SCRIPT = processes.ROOT / "scripts/fit.py"
 
 

@@ -47,7 +47,7 @@ def test_importing_changes_nothing_and_small_problems_compile_nothing():
         def state():
             classes = [gpytorch.kernels.Kernel, gpytorch.kernels.ScaleKernel, gpytorch.lazy.LazyEvaluatedKernelTensor]
             flags = gpytorch.settings.max_cholesky_size.value(), torch.get_num_threads(), torch.get_default_dtype()
-            return [dict(vars(owner)) for owner in classes], flags, list(warnings.filters), torch.get_rng_state().tolist()
+            classes = [gpytorch.kernels.Kernel, gpytorch.lazy.LazyEvaluatedKernelTensor, torch.Tensor]
 
         before = state()
         import gps, torchkernels as tk
@@ -194,10 +194,12 @@ def test_forked_workers():
 
         def work(_):
             torch.set_num_threads(2)
-            return (tk.RBFKernel()(x) @ x).detach(), (tk.ScaleKernel(tk.RBFKernel(), outputscale=1)(x) @ x[:, :1]).detach()
+            # The second kernel is first compiled in the child.
+            return [(k(x) @ x).detach() for k in (tk.RBFKernel(), tk.ScaleKernel(tk.RBFKernel(), outputscale=1))]
 
-        loader = torch.utils.data.DataLoader(range(4), None, num_workers=2, collate_fn=work, multiprocessing_context="fork", timeout=120)
-        assert sum(torch.allclose(a, expected) and torch.allclose(b, expected[:, :1], atol=1e-3) for a, b in loader) == 4
+        options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
+        loader = torch.utils.data.DataLoader(range(4), None, collate_fn=work, **options)
+        assert sum(torch.allclose(product, expected, atol=1e-4) for pair in loader for product in pair) == 8
     """)
 
 

@@ -1,4 +1,4 @@
-"""Indices and batch shapes: broadcasting them, and flattening them to the one dimension that backends and solvers take."""
+"""Indices and batch shapes, and their flattening to the one dimension that backends and solvers take."""
 
 import math
 from collections.abc import Callable

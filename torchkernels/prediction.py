@@ -1,4 +1,4 @@
-"""ExactGP's predictions: accurate with or without `fast_pred_var`, in linear memory, and no variance until it is read."""
+"""ExactGP's predictions: accurate with or without `fast_pred_var`, and with no variance until it is read."""
 
 from __future__ import annotations
 

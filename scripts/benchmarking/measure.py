@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-
 _TURNS = 3
 
 

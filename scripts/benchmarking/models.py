@@ -7,8 +7,8 @@ from typing import Any
 
 import gpytorch
 import torch
-from regression_data import read_csv, standardised, terrain
 from gpytorch import kernels as stock
+from regression_data import read_csv, standardised, terrain
 from torch import Tensor
 
 from torchkernels.testing import relative_error

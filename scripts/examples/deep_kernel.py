@@ -39,7 +39,8 @@ for _ in range(120):
 with torch.no_grad():
     predicted, features = 3 * model.eval()(x[test]).mean + 4.5, model.network(x[test]).cpu()
 print(
-    f"Held-out RMSE: {(predicted - digits[test]).square().mean().sqrt():.2f} (guessing the mean: {digits[test].std():.2f})"
+error = (predicted - digits[test]).square().mean().sqrt()
+print(f"Held-out RMSE: {error:.2f} (guessing the mean: {digits[test].std():.2f})")
 )
 
 plt.figure(figsize=(5.5, 4.5), layout="constrained")

@@ -60,7 +60,7 @@ class BlockedTiles(Tiles):
                 inputs = [
                     part if higher_order and part.requires_grad else part.detach().requires_grad_() for part in inputs
                 ]
-                block = matrix(self.formula, *inputs, self.columns[b, j])
+                block = matrix(self.formula, inputs[0], inputs[1], self.columns[b, j])
                 slopes = torch.autograd.grad(
                     block, inputs[: 1 + in_rows], weights, create_graph=higher_order, materialize_grads=True
                 )

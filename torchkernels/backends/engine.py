@@ -149,9 +149,12 @@ class Engine:
             in_parameters, in_points = tiles.gradient(cotangent, in_rows)
         else:
             in_parameters, in_points = torch.zeros_like(tiles.parameters), tiles.rows
-        if in_rows and tiles.runs is not None:
+        in_parameters = sharing.total(in_parameters, self.group)
+        if in_points is None or not in_rows:
+            return in_parameters, None
+        if tiles.runs is not None:
             in_points = in_points + (cotangent.right * 0).sum()
-        return sharing.total(in_parameters, self.group), self._all_rows(in_points) if in_rows else None  # type: ignore[arg-type]
+        return in_parameters, self._all_rows(in_points)
 
     def _check_ranks(self, vectors: Tensor) -> _Layout:
         if self.group is not None:

@@ -86,7 +86,7 @@ class Tiles:
 
 
 class CompiledTiles(Tiles):
-    """Tile loops that keep rows along the hardware's lanes, where dense matrices are best read and written transposed."""
+    """Tile loops that keep rows along the hardware's lanes, and so read and write dense matrices transposed."""
 
     def _transposed_dense(self) -> Tensor:
         raise NotImplementedError

@@ -14,6 +14,7 @@ from .elementwise import Program, run, transforms_active
 
 # Up to this many differences, taking them all is quicker than the several steps of a Gram matrix.
 _DIRECT_DIFFERENCES = {"cpu": 2**14, "cuda": 2**24}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "product": torch.prod, "max": torch.amax}
 _GRAM_TOLERANCE = {torch.float32: 1e-7, torch.float64: 5e-13}
 
 
@@ -119,7 +120,7 @@ def _reduce(
     if term.is_euclidean:
         return _squared_distances(x, y, weight)
     (values,) = run(element, parameters.unsqueeze(-2), x, y, weight, *[value.unsqueeze(-1) for value in earlier])
-    return {"sum": torch.sum, "product": torch.prod, "max": torch.amax}[term.reduction](values, -1)
+    return _REDUCTIONS[term.reduction](values, -1)
 
 
 def _gram_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Tensor | None:

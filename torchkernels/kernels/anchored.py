@@ -12,7 +12,7 @@ from ..formula.graph import quantity
 from ..formula.terms import SUM, Term, formula
 from ..operators.kernel import KernelOperator, fuse
 from .base import Kernel
-from .composite import AnyKernel, child_operator, validity
+from .composite import child_operator, validity
 from .hyperparameters import Value
 
 _SUM_OF_SIDES = formula(quantity(0), (Term(SUM, 0, 0, 1, fixed_weight=True),), 1, 1, True, False)
@@ -28,7 +28,7 @@ class AnchoredKernel(Kernel):
         anchor: a, as one number or one for each of this kernel's input dimensions.
     """
 
-    def __init__(self, base_kernel: AnyKernel, anchor: Value = 0.0, **options: Any) -> None:
+    def __init__(self, base_kernel: gpytorch.kernels.Kernel, anchor: Value = 0.0, **options: Any) -> None:
         self._set_up(**options)
         self.base_kernel = base_kernel
         self.register_buffer("anchor", torch.as_tensor(anchor, dtype=torch.float64).detach().flatten().clone())

@@ -105,9 +105,7 @@ class Kernel(gpytorch.kernels.Kernel):
                 f"{type(self).__name__} expects {self.ard_num_dims} dimensions (ard_num_dims), but the input has {size}."
             )
         if not size or x1.is_complex() or x2.is_complex():
-            raise ValueError(
-                f"x1 and x2 must be real, with at least one dimension, not {x1.dtype} of shape {tuple(x1.shape)}."
-            )
+            raise ValueError(f"x1 and x2 must be real, with at least one dimension, not {x1.dtype} {tuple(x1.shape)}.")
         device = next((raw.device for raw in self._parameters.values()), x1.device)
         if not x1.device == x2.device == device:
             raise ValueError(
@@ -162,7 +160,9 @@ class Kernel(gpytorch.kernels.Kernel):
             event_shape = raw.shape[len(self._batch_shape) :]
             result._parameters[name].data = change(raw.detach().expand((*batch_shape, *event_shape))).clone()
         result._batch_shape = change(torch.empty(batch_shape)).shape
-        for owner in (result, *[module for module in result.children() if isinstance(module, torch.nn.ModuleList)]):
+        lists = [module for module in result.children() if isinstance(module, torch.nn.ModuleList)]
+        owners: list[torch.nn.Module] = [result, *lists]
+        for owner in owners:
             for name, child in owner._modules.items():
                 if isinstance(child, gpytorch.kernels.Kernel):
                     owner._modules[name] = change_child(child.expand_batch(batch_shape))

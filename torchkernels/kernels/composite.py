@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import gpytorch
 import torch
 from gpytorch.constraints import Interval
+from gpytorch.kernels import Kernel as AnyKernel
 from gpytorch.priors import Prior
 from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import DenseLinearOperator, KroneckerProductLinearOperator
@@ -22,8 +23,6 @@ from .hyperparameters import Hyperparameter, Value
 from .matern import MaternKernel
 from .oscillating import PeriodicKernel
 from .radial import RBFKernel, RQKernel
-
-AnyKernel = gpytorch.kernels.Kernel
 
 
 def _as_ours(kernel: AnyKernel) -> AnyKernel:
@@ -109,8 +108,8 @@ class ScaleKernel(Kernel, gpytorch.kernels.ScaleKernel):
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.base_kernel, self.active_count(num_dims))
 
-    def prediction_strategy(self, *args: Any) -> Any:  # type: ignore[override]
-        return _as_ours(self.base_kernel).prediction_strategy(*args)
+    def prediction_strategy(self, *args: Any, **kwargs: Any) -> Any:
+        return _as_ours(self.base_kernel).prediction_strategy(*args, **kwargs)
 
 
 class _Combination(Kernel):

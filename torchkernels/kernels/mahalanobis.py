@@ -78,7 +78,7 @@ class MahalanobisKernel(FormulaKernel):
 
     @property
     def num_dims(self) -> int:
-        return self.ard_num_dims
+        return self.raw_covariance.shape[-1]
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         if values["covariance"].dim() > self.raw_covariance.dim():

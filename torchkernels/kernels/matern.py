@@ -103,7 +103,7 @@ class MaternKernel(FourierSampledKernel, gpytorch.kernels.MaternKernel):
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         r = pair.distance(values["lengthscale"].reciprocal(), self.norm)
-        return matern_profile(pair, r, values["nu"] if "nu" in values else self.nu)
+        return matern_profile(pair, r, values.get("nu", self.nu))
 
     def roughness(self) -> float:
         # A learnt order is read only where it matters, since that waits for the device.

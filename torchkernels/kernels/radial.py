@@ -21,7 +21,7 @@ def exponent_flaw(exponent: float, norm: float, num_dims: int) -> str | None:
     if exponent <= limit * (1 + 1e-6):
         return None
     if exponent > 2:
-        return f"Near 0 it varies as r^{exponent:.3g}, and no covariance is flatter than r². Keep the exponent at or below 2."
+        return f"Near 0 it varies as r^{exponent:.3g}, and no covariance is flatter than r². Keep it at most 2."
     allowed = f"at most r^{limit:g} is valid" if limit > 0 else "no profile is valid"
     return f"Near 0 it varies as r^{exponent:.3g}, and under norm={norm:g} {allowed}. Use norm=2, or LaplacianKernel."
 

@@ -81,7 +81,7 @@ class ExactOperator(Signal):
             raise RuntimeError(f"{name} needs a square operator, not one of shape {tuple(self.shape)}.")
         if rhs is not None and rhs.shape[max(-2, -rhs.dim())] != self.size(-1):
             raise RuntimeError(
-                f"{name} got an operator of shape {tuple(self.shape)} and a right-hand side of shape {tuple(rhs.shape)}."
+                f"{name} got an operator of shape {tuple(self.shape)} and a right-hand side of {tuple(rhs.shape)}."
             )
 
     @eager
@@ -133,8 +133,8 @@ class ExactOperator(Signal):
             self.device,
             3,
             "A Cholesky factor",
-            "Solves and log-determinants need none. If BoTorch is imported, which asks for one at any size, train inside "
-            "gpytorch.settings.fast_computations(True, True, True). Draw samples at fewer points at a time.",
+            "Solves and log-determinants need none. If BoTorch is imported, which asks for one at any size, train "
+            "inside gpytorch.settings.fast_computations(True, True, True). Draw samples at fewer points at a time.",
         )
         matrix = (self if dtype == self.dtype else self.type(dtype)).to_dense()
         jitter = linear_settings.cholesky_jitter.value(torch.float64)

@@ -145,7 +145,7 @@ class KernelOperator(ExactOperator):
             rhs = rhs.to(self.dtype)
         if (rhs.dtype, rhs.device) != (self.dtype, self.device):
             raise TypeError(
-                f"The right-hand side is {rhs.dtype} on {rhs.device}; expected the kernel matrix's {self.dtype} on {self.device}."
+                f"The right-hand side is {rhs.dtype} on {rhs.device}, and the matrix {self.dtype} on {self.device}."
             )
         if self.formula.low_rank and settings.backend.value() == "auto":
             rows, scales, columns = self._factors()

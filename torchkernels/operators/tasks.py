@@ -147,7 +147,7 @@ class NoisyTasks(ExactOperator):
         self.signal.check_definite()
 
     def _basis(self) -> Tensor:
-        """Q, with Q noise Qᵀ = I and Q tasks Qᵀ diagonal. It is a constant to autograd: eigenvectors can be unstable."""
+        """Q, with Q noise Qᵀ = I and Q tasks Qᵀ diagonal. A constant to autograd: eigenvectors can be unstable."""
         noise, tasks = self.noise.detach().double(), self.signal.tasks.detach().double()
         identity = torch.eye(self.signal.count, dtype=noise.dtype, device=noise.device)
         whitening = half_solve(cholesky(noise, noise.new_zeros(noise.shape[:-1])), identity)
@@ -196,7 +196,8 @@ class _FirstOrder(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                f"Above {_DENSE_SIZE} observations, a multitask log density has no second derivative in the task covariance or noise."
+                f"Above {_DENSE_SIZE} observations, a multitask log density has no second derivative "
+                "in the task covariance or the noise."
             )
         return cotangent
 

@@ -107,7 +107,7 @@ class Iterative:
                 raise TooSlow from None
             raise SolverError(
                 f"Conjugate gradients did not converge in {cap} iterations on {self.size:,} points. Raise "
-                "gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the lower bound of the noise."
+                "gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the noise's lower bound."
             ) from None
 
     def _error(self, whitened_residual: Tensor) -> Tensor:
@@ -126,12 +126,12 @@ class Iterative:
         solution, residual, energy = torch.zeros_like(rhs), rhs, rhs.new_zeros(rhs.shape[1])
         allowed_residual, previous = rhs.square().sum(0) * residual_tolerance**2, math.inf
         ceiling = torch.full_like(energy, math.inf)
+
+        def remaining_goal(gain: Tensor) -> Tensor:
+            return goal(energy + gain).minimum(ceiling) / 2
+
         while True:
-            found = self._iterate(
-                whitening.apply(residual),
-                lambda gain, known=energy, most=ceiling: goal(known + gain).minimum(most) / 2,
-                allowance,  # type: ignore[misc]
-            )
+            found = self._iterate(whitening.apply(residual), remaining_goal, allowance)
             solution += whitening.apply_transposed(found.vectors)
             residual = rhs - self._multiply(solution, self._wide_signal)
             energy, error = vecdot(solution, rhs + residual, dim=0), self._error(whitening.apply(residual))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -80,7 +80,8 @@ def inv_quad_logdet(signal: Signal, noise: Tensor, rhs: Tensor) -> direct.Terms:
     except TooSlow:
         return _by_cholesky(signal, noise, rhs)
     working = signal if solver.signal is signal else signal.double()
-    return direct.Terms(*_Estimated.apply(working, estimate, noise, rhs, *working.representation()), estimate.solution)
+    quadratic, logdet = _Estimated.apply(working, estimate, noise, rhs, *working.representation())
+    return direct.Terms(quadratic, logdet, estimate.solution)
 
 
 def _by_cholesky(signal: Signal, noise: Tensor, rhs: Tensor) -> direct.Terms:
@@ -130,6 +131,10 @@ class _Estimated(torch.autograd.Function):
             with settings.restored(ctx.settings):
                 in_signal = signal._bilinear_derivative(left.to(signal.dtype), right.to(signal.dtype))
         return None, None, (left * right).sum(1), 2 * weighted, *in_signal
+
+
+def _variance_goal(prior: Tensor, explained: Tensor) -> Tensor:
+    return VARIANCE_TOLERANCE * (prior - explained).maximum(1e-10 * prior)
 
 
 class System:
@@ -219,10 +224,7 @@ class System:
         if self.factor is None:
             columns, restore = as_columns(rhs.double(), self.batch_shape)
             priors = as_columns(prior.unsqueeze(-2).expand(*rhs.shape[:-2], 1, -1), self.batch_shape)[0]
-            goals: list[Map] = [
-                lambda energy, prior=row[0]: VARIANCE_TOLERANCE * (prior - energy).maximum(1e-10 * prior)
-                for row in priors  # type: ignore[misc]
-            ]
+            goals: list[Map] = [partial(_variance_goal, row[0]) for row in priors]
             if results := self._iterate(columns, goals, residual_tolerance):
                 return restore(torch.stack([energy for _, energy in results]).unsqueeze(1)).squeeze(-2)
         return self.half_solve(rhs).square().sum(-2)  # type: ignore[union-attr]

@@ -133,7 +133,8 @@ class _Block:
         """Visits the columns, and yields each chunk's start and length with its terms computed."""
         code = self.code
         group = self.first_row // TILE * self.size["sparse"] + self.part % self.size["splits"]
-        with code.loop(*(code.read_index(self.pointer["offsets"], group + end) for end in (0, 1))) as run:
+        first_run, last_run = (code.read_index(self.pointer["offsets"], group + end) for end in (0, 1))
+        with code.loop(first_run, last_run) as run:
             start, stop = (code.read_index(self.pointer["bounds"], run * 2 + end) for end in (0, 1))
             with code.loop(start, stop, self.variant.chunk) as first:
                 count = (stop - first).at_most(self.variant.chunk)

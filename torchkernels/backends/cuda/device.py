@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Triton functions that generated kernels call. Triton reads annotations as instructions, so most arguments have none."""
+"""What generated kernels call. Triton gives annotations a meaning, so most arguments have none."""
 
 import triton
 import triton.language as tl

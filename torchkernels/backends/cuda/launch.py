@@ -75,7 +75,7 @@ class TritonTiles(CompiledTiles):
         )
 
     def _times_vector(self, rhs: Tensor) -> Tensor:
-        batch, n, m = self.shape
+        _, n, m = self.shape
         variant, right = self._variant("matmul", width=1), pad(rhs[..., 0], (0, padded(m) - m)).contiguous()
         symmetric = self.rows is self.columns and self.formula.decays and self.runs is None
         if not (symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS):
@@ -212,8 +212,10 @@ class TritonTiles(CompiledTiles):
             wide = term.size >= fewest_axes
             worthwhile = (wide or (plain and term.size > 1)) and batch * n * m * term.size >= MIN_LIFTED_WORK
             found = self._lifted(index) if worthwhile and (term.is_euclidean or term.is_dot) else None
-            guarded = bool(found) and term.distance and (found.distances.needs_cuts or not relaxed)
-            if found and (wide or not guarded):
+            if found is None:
+                continue
+            guarded = term.distance and (found.distances.needs_cuts or not relaxed)
+            if wide or not guarded:
                 columns = (term in summed) * term.size * (1 + term.distance)
                 lifted.append(Lifted(index, found.factors.chunks, found.factors.left.shape[-1], guarded, columns))
         shape = _tile_shape(

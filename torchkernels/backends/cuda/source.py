@@ -282,7 +282,7 @@ class _Writer:
     def matmul(self) -> None:
         variant = self.variant
         uniform, varying = factors(self.formula.profile)
-        tile = self.as_tile(*self.evaluate([varying]), varying)
+        tile = self.as_tile(self.evaluate([varying])[0], varying)
         self.lines = self.before
         (scale,) = self.evaluate([uniform])
         self.lines = self.body
@@ -299,9 +299,8 @@ class _Writer:
                     f"tl.load(right + batch * padded_m + i){self.per_row} * ({scale} / tl.load(units + batch))"
                 )
                 sums = f"tl.sum({tile} * {own}, {1 - self.across}).to(tl.int64)"
-                self.line(
-                    f"tl.atomic_add(mirror + batch * padded_m + j, {sums}, j >= first_row + {variant.shape.rows}, sem='relaxed')"
-                )
+                beyond = f"j >= first_row + {variant.shape.rows}"
+                self.line(f"tl.atomic_add(mirror + batch * padded_m + j, {sums}, {beyond}, sem='relaxed')")
         else:
             self.product(tile, "right", "largest", "width", variant.width, variant.looped_width, target, "1", scale)
 
@@ -326,7 +325,8 @@ class _Writer:
 
         def output(block: str, value: str) -> str:
             column = f"({block} * {width} + tl.arange(0, {width}))"
-            value = f"{scale} * unscaled({value}, tl.load({largest} + batch * {columns} + {column}, {column} < {columns}, 1.0))"
+            scales = f"tl.load({largest} + batch * {columns} + {column}, {column} < {columns}, 1.0)"
+            value = f"{scale} * unscaled({value}, {scales})"
             inside = f"(i[:, None] < n) & ({column}[None, :] < {columns})"
             return f"{target}[:, None] + {column}[None, :] * {stride}, {value}, {inside}"
 
