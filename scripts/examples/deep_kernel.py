@@ -38,10 +38,8 @@ for _ in range(120):
 
 with torch.no_grad():
     predicted, features = 3 * model.eval()(x[test]).mean + 4.5, model.network(x[test]).cpu()
-print(
 error = (predicted - digits[test]).square().mean().sqrt()
 print(f"Held-out RMSE: {error:.2f} (guessing the mean: {digits[test].std():.2f})")
-)
 
 plt.figure(figsize=(5.5, 4.5), layout="constrained")
 plt.colorbar(plt.scatter(*features.mT, c=digits[test].cpu(), cmap="tab10", s=10, vmin=-0.5, vmax=9.5), label="digit")

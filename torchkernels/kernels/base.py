@@ -102,7 +102,7 @@ class Kernel(gpytorch.kernels.Kernel):
             raise ValueError(f"x1 has {size} dimensions and x2 has {x2.shape[-1]}. They must agree.")
         if self.ard_num_dims not in (None, size):
             raise ValueError(
-                f"{type(self).__name__} expects {self.ard_num_dims} dimensions (ard_num_dims), but the input has {size}."
+                f"{type(self).__name__} expects {self.ard_num_dims} dimensions (ard_num_dims); the input has {size}."
             )
         if not size or x1.is_complex() or x2.is_complex():
             raise ValueError(f"x1 and x2 must be real, with at least one dimension, not {x1.dtype} {tuple(x1.shape)}.")
