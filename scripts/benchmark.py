@@ -5,12 +5,9 @@ Example: python scripts/benchmark.py configs/benchmark_cpu.toml --out docs/recor
 
 import argparse
 import json
-import os
 import platform
 import re
-import subprocess
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -20,17 +17,8 @@ import psutil
 import torch
 from benchmarking import matrices, models
 from benchmarking.cells import OURS, Cell, read_cells
+from benchmarking.fresh import in_fresh_processes
 from benchmarking.measure import Job, first_call, timings
-
-STARTUP = """
-import time, torch, torchkernels
-x = torch.randn({n}, {d}, device="{device}")
-kernel, v = torchkernels.MaternKernel().to(x.device), torch.randn_like(x[:, :1].expand(-1, {columns}))
-(x @ x[0]).sum().item()
-start = time.perf_counter()
-(kernel(x) @ v).sum().item()
-print(1e3 * (time.perf_counter() - start))
-"""
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -39,15 +27,6 @@ def describe(device: torch.device) -> dict[str, Any]:
     packages = ["torch", "gpytorch", "linear_operator", "triton" if device.type == "cuda" else "numba", "pykeops"]
     versions = {package: __import__(package).__version__ for package in packages}
     return {"device": name, "threads": torch.get_num_threads(), "python": platform.python_version(), **versions}
-
-
-def startup(cell: Cell, device: torch.device) -> dict[str, Any]:
-    """The first fused call with empty caches, and the same in a later process."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-c", STARTUP.format(device=device, **cell.model_dump())]
-        environment = os.environ | {"TORCHKERNELS_CACHE": folder, "TRITON_CACHE_DIR": folder}
-        first, later = (float(subprocess.check_output(command, env=environment).split()[-1]) for _ in range(2))
-    return {"ms": first, "later_ms": later, "accurate": True}
 
 
 def start(cell: Cell, library: str, device: torch.device, data: Path) -> tuple[Job, dict[str, Any]] | str:
@@ -74,13 +53,18 @@ def start(cell: Cell, library: str, device: torch.device, data: Path) -> tuple[J
 
 
 def run(cell: Cell, device: torch.device, options: argparse.Namespace) -> dict[str, Any]:
-    if cell.work == "startup":
-        return {OURS: startup(cell, device)}
+    if cell.work in ("startup", "footprint", "ranks"):
+        return in_fresh_processes(cell, device)
     started = {library: start(cell, library, device, options.data) for library in (OURS, *cell.peers)}
-    times = timings(
-        {library: entry[0] for library, entry in started.items() if not isinstance(entry, str)}, device, options.seconds
-    )
-    return {library: times[library] | entry[1] if library in times else entry for library, entry in started.items()}
+    results = {library: entry if isinstance(entry, str) else entry[1] for library, entry in started.items()}
+    jobs = {
+        library: entry[0]
+        for library, entry in started.items()
+        if not isinstance(entry, str) and entry[1]["ms"] < 1e3 * options.patience
+    }
+    for library, times in timings(jobs, device, options.seconds).items():
+        results[library] |= times
+    return results
 
 
 def summary(cell: dict[str, Any], results: dict[str, Any]) -> str:
@@ -95,7 +79,7 @@ def summary(cell: dict[str, Any], results: dict[str, Any]) -> str:
             parts.append(f"{library}: {record}")
             continue
         errors = "/".join(f"{value:.0e}" for name, value in record.items() if name.endswith("error"))
-        flag = "" if record["accurate"] or library != OURS else " INACCURATE"
+        flag = "" if record.get("accurate", True) or library != OURS else " INACCURATE"
         parts.append(f"{library} {record['ms']:.3g} ms {record.get('peak_mib', 0):.0f} MiB {errors}{flag}".rstrip())
     peers = [
         record["ms"]
@@ -115,6 +99,9 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, help="a JSON file of records, in which the groups that are run are replaced"
     )
+    parser.add_argument(
+        "--patience", type=float, default=60, help="a first call that takes this many seconds is not repeated"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore", gpytorch.utils.warnings.NumericalWarning)
 
@@ -126,7 +113,7 @@ def main() -> None:
     for cell in cells:
         results = run(cell, device, options)
         records.append({"cell": cell.model_dump(exclude_defaults=True, exclude={"peers"}), "results": results})
-        accurate &= results[OURS]["accurate"]
+        accurate &= results[OURS].get("accurate", True)
         print(summary(records[-1]["cell"], results), flush=True)
         if options.out:
             lines = ",\n".join(

@@ -129,7 +129,13 @@ def cells(groups: str) -> str:
         rows = []
         for record in records:
             results, gain = record["results"], ratio(record)
-            rows.append([describe(record), outcome(results[OURS], True), f"{results[OURS]['peak_mib']:,.0f}"])
+            rows.append(
+                [
+                    describe(record),
+                    outcome(results[OURS], True),
+                    f"{results[OURS]['peak_mib']:,.0f}" if "peak_mib" in results[OURS] else "–",
+                ]
+            )
             rows[-1] += [outcome(results.get(peer), groups == "solver") for peer in peers]
             rows[-1] += ["–" if gain is None else f"{number(gain)}×" if gain >= 1 else f"**{gain:.2f}×**"] * bool(peers)
         if rows:

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from torchkernels.backends import selection
-from torchkernels.backends.cuda import device, launch
+from torchkernels.backends.cuda import device, jit, launch
 
 POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int64: "*i64"}
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
@@ -55,12 +55,12 @@ class Compiling:
 
 
 def compile_call(name, num_dims, columns, dtype, capability):
-    compiled, kernel = [], launch.kernel
+    compiled, kernel = [], jit.kernel
     with (
         mock.patch.object(selection, "choose", lambda *_: launch.TritonTiles),
         mock.patch.object(selection, "is_small", lambda *_: False),
         mock.patch.object(launch, "MIN_LIFTED_WORK", 0),
-        mock.patch.object(launch, "kernel", lambda variant: Compiling(kernel(variant), capability, compiled)),
+        mock.patch.object(jit, "kernel", lambda variant: Compiling(kernel(variant), capability, compiled)),
         mock.patch.object(device, "pack", Compiling(device.pack, capability, compiled)),
     ):
         x = torch.randn(200, num_dims, dtype=dtype, requires_grad=True)

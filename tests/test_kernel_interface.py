@@ -207,14 +207,15 @@ def test_models_with_priors_can_be_copied_and_pickled_after_predicting(make, sol
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_state_dict_round_trip(name):
+def test_state_dict_and_pickle_round_trip(name):
     source, target, file = CASES[name].make(3), CASES[name].make(3), io.BytesIO()
     for raw in source.parameters():
         raw.data += 0.1 * torch.rand_like(raw)
     torch.save(source.state_dict(), file)
     target.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     x = torch.rand(6, 3)
-    assert torch.equal(target(x).to_dense(), source(x).to_dense())
+    for twin in (target, pickle.loads(pickle.dumps(source))):
+        assert torch.equal(twin(x).to_dense(), source(x).to_dense())
 
 
 def test_printing_and_signatures():

@@ -5,17 +5,16 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-import torch
 from gpytorch import settings as gpytorch_settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator, to_linear_operator
-from linear_operator.operators import DenseLinearOperator, ZeroLinearOperator
+from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
 from .batching import common_shape
 from .operators.eager import eager
-from .operators.exact import ExactOperator, differentiable_solve
+from .operators.exact import ExactOperator, differentiable_solve, widened
 from .operators.kernel import outer_product
 from .operators.posterior import Conditioning, PosteriorOperator
 
@@ -87,10 +86,10 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         if cache.observed is not None:
             cross = cross[..., cache.observed]
         # The weights are large and cancel, so this product needs float64 even when the model does not.
-        cross = cross.type(torch.float64)
-        if cross.shape.numel() <= _SHARED_BLOCK_ENTRIES:
-            cross = DenseLinearOperator(cross.to_dense())
-        mean = (_multiply(cross, weights).squeeze(-1) + test_mean).to(prior.dtype)
+        cross = widened(cross)
+        matrix = cross.to_dense() if cross.shape.numel() <= _SHARED_BLOCK_ENTRIES else cross
+        cross = to_linear_operator(matrix)
+        mean = ((matrix @ weights).squeeze(-1) + test_mean).to(prior.dtype)
         if gpytorch_settings.skip_posterior_variances.on():
             return mean, ZeroLinearOperator(*prior.shape, dtype=prior.dtype, device=prior.device)
         if cache.system.woodbury and not tracked and (factors := prior.low_rank()):
@@ -113,7 +112,3 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         """Fantasies at the same points share one covariance, and so one factorisation."""
         prior = _with_covariance(full_output, full_output.lazy_covariance_matrix.evaluate_kernel())
         return type(self)(full_inputs, prior, full_targets, self.likelihood.get_fantasy_likelihood(**kwargs))
-
-
-def _multiply(cross: LinearOperator, weights: Tensor) -> Tensor:
-    return cross.tensor @ weights if isinstance(cross, DenseLinearOperator) else cross @ weights

@@ -1,6 +1,5 @@
 """The battery that every kernel here passes. Run it on your own with `check_kernel`."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -37,7 +36,7 @@ def check_kernel(
 ) -> None:
     """Raises AssertionError unless `kernel` keeps the accuracy contract on `backend`.
 
-    Checks matrices, diagonals, slices, products, all their gradients, batches, definiteness and pickling, on strided
+    Checks matrices, diagonals, slices, products, all their gradients, batches, definiteness and copying, on strided
     inputs with repeated points, at sizes that divide no tile.
 
     Args:
@@ -105,9 +104,7 @@ class _Battery:
             self.require(
                 "a slice", relative_error(self.kernel(x)[..., 2:69, 1::2].to_dense(), expected[..., 2:69, 1::2])
             )
-            self.require(
-                "a pickled copy", relative_error(pickle.loads(pickle.dumps(self.kernel))(x).to_dense(), expected)
-            )
+            self.require("a copy", relative_error(deepcopy(self.kernel)(x).to_dense(), expected))
             if self.kernel.is_positive_definite(self.num_dims):
                 eigenvalues = torch.linalg.eigvalsh(expected)
                 self.require("definiteness", (-eigenvalues.min() / eigenvalues.max()).item())

@@ -22,7 +22,9 @@ class Cell(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
     group: str
-    work: Literal["product", "dense", "diagonal", "step", "predict", "acquisition", "startup"] = "product"
+    work: Literal["product", "dense", "diagonal", "step", "predict", "acquisition", "startup", "footprint", "ranks"] = (
+        "product"
+    )
     backward: Literal["none", "parameters", "all"] = "none"
     """For a product, the backward pass alone is timed. For a dense matrix, both passes are."""
     kernel: str = "Matern52"

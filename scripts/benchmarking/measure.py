@@ -41,9 +41,9 @@ def first_call(job: Job, device: torch.device) -> dict[str, Any]:
     else:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = _resident("VmRSS")
-    _, result = _timed(job, device)
+    seconds, result = _timed(job, device)
     peak = (torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")) - before
-    return {"peak_mib": max(0, peak) / 2**20} | job.errors(result)
+    return {"ms": 1e3 * seconds, "repeats": 0, "peak_mib": max(0, peak) / 2**20} | job.errors(result)
 
 
 def timings(jobs: dict[str, Job], device: torch.device, seconds: float) -> dict[str, dict[str, Any]]:

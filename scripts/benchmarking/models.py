@@ -16,7 +16,8 @@ from torchkernels.testing import relative_error
 from .cells import OURS, Cell, make_kernel, namespace
 from .measure import Job
 
-TASKS, TEST_POINTS, FITTING_POINTS, FITTING_STEPS = 3, 1000, 4000, 100
+TASKS, TEST_POINTS, FITTING_STEPS = 3, 1000, 100
+FITTING_POINTS = {"cpu": 2000, "cuda": 4000}
 
 
 class Exact(gpytorch.models.ExactGP):
@@ -101,7 +102,7 @@ def _loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
 @cache
 def _state(name: str, n: int, d: int, fitted: bool, folder: Path, device: torch.device) -> dict[str, Tensor]:
     x, y, _ = _data(name, n, d, folder, device)
-    size = 10_000 if name == "terrain" else FITTING_POINTS
+    size = 10_000 if name == "terrain" else FITTING_POINTS[device.type]
     model = _model(Cell(group=""), OURS, x[:size], y[:size])
     optimiser = torch.optim.Adam(model.parameters(), 0.1)
     for _ in range(FITTING_STEPS * fitted):

@@ -54,7 +54,7 @@ def _triton_obstacle(device_type: str) -> str | None:
     try:
         import triton
 
-        from .cuda.jit import with_working_cache
+        from .cuda.cache import with_working_cache
 
         if not triton.knobs.runtime.interpret:
             if device_type != "cuda":

@@ -119,6 +119,12 @@ class Kernel(gpytorch.kernels.Kernel):
 
     _is_composite: ClassVar[bool] = True
 
+    def stays_lazy(self) -> bool:
+        """Whether evaluating it stores no matrix, because all its parts are ours."""
+        return not self._is_composite or all(
+            isinstance(child, Kernel) and child.stays_lazy() for child in self.child_kernels()
+        )
+
     def is_positive_definite(self, num_dims: int) -> bool | None:
         """Whether theory says that this is a covariance on inputs of `num_dims` dimensions. None if it is silent.
 

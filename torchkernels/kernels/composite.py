@@ -14,7 +14,7 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import DenseLinearOperator, KroneckerProductLinearOperator
 from torch import Tensor
 
-from ..operators.exact import SumOperator
+from ..operators.exact import SumOperator, stored
 from ..operators.kernel import KernelOperator, fusable_form, fuse
 from ..operators.tasks import TaskOperator
 from .base import Kernel
@@ -97,6 +97,8 @@ class ScaleKernel(Kernel, gpytorch.kernels.ScaleKernel):
             child_operator(self.base_kernel, x1, x2, last_dim_is_batch, select=False, **params),
             self._scale(last_dim_is_batch),
         )
+        if isinstance(base, DenseLinearOperator):
+            return stored(base.tensor * scale[..., None, None])
         if scale.dtype == torch.float64 != base.dtype:
             base = base.double()
         return (
@@ -148,7 +150,7 @@ class _Combination(Kernel):
         if len(parts) == 1:
             return parts[0]
         if self.product:
-            return SumOperator(DenseLinearOperator(reduce(torch.mul, [part.to_dense() for part in parts])))
+            return stored(reduce(torch.mul, [part.to_dense() for part in parts]))
         return SumOperator(*parts)
 
     def is_positive_definite(self, num_dims: int) -> bool | None:

@@ -49,10 +49,14 @@ class Solve(torch.autograd.Function):
         return None, None, None, in_rhs, *ctx.arguments[0]._bilinear_derivative(-in_rhs, solution)
 
 
+def widened(operator: LinearOperator) -> LinearOperator:
+    return operator if operator.dtype == torch.float64 else operator.type(torch.float64)
+
+
 def differentiable_solve(operator: LinearOperator, system: System, rhs: Tensor, *accuracy: Any) -> Tensor:
     """The float64 solution. Its gradient is taken in float64 too, as it cancels many digits."""
     if torch.is_grad_enabled() and operator.requires_grad:
-        wide = operator.type(torch.float64)
+        wide = widened(operator)
         return Solve.apply(wide, system, accuracy, rhs, *wide.representation())
     return system.solve(rhs, *accuracy) if system.is_direct else Solve.apply(None, system, accuracy, rhs)
 
@@ -177,7 +181,7 @@ class ExactOperator(Signal):
         return SumOperator(self, other)
 
     def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
-        return DenseLinearOperator(self.to_dense() * other.to_dense())
+        return stored(self.to_dense() * other.to_dense())
 
 
 class SumOperator(ExactOperator, SumLinearOperator):
@@ -190,14 +194,22 @@ class SumOperator(ExactOperator, SumLinearOperator):
         return all(not isinstance(term, Signal) or term.can_iterate() for term in self.linear_ops)
 
 
+def stored(matrix: Tensor) -> SumOperator:
+    """A dense matrix that keeps our solver."""
+    return SumOperator(DenseLinearOperator(matrix))
+
+
 class NoisyOperator(ExactOperator, AddedDiagLinearOperator):
     """A covariance plus diagonal noise: what a Gaussian likelihood makes of a prior."""
 
     def parts(self) -> tuple[Signal, Tensor]:
-        return self.linear_ops[0], with_batch(self._diag_tensor._diagonal(), self.batch_shape, 1)
+        signal = self.linear_ops[0]
+        return signal if isinstance(signal, Signal) else SumOperator(signal), with_batch(
+            self._diag_tensor._diagonal(), self.batch_shape, 1
+        )
 
     def check_definite(self) -> None:
-        self.linear_ops[0].check_definite()
+        self.parts()[0].check_definite()
 
     def _size(self) -> torch.Size:
         return self.linear_ops[0].shape

@@ -40,6 +40,8 @@ class KernelOperator(ExactOperator):
     float32 parameters. `refuse` raises if the kernel is known to be indefinite.
     """
 
+    _is_block = False  # Whether this was cut from the diagonal of a larger matrix.
+
     def __init__(
         self,
         parameters: Tensor,
@@ -78,10 +80,16 @@ class KernelOperator(ExactOperator):
         return self._like(self.parameters.expand(*batch_shape, -1), *self.points)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> KernelOperator:
-        rows = self.points[0][batch_indices][..., row_index, :]
+        if all(same_index(index, slice(None)) for index in batch_indices):
+            parameters, points = self.parameters, self.points
+        else:
+            parameters, points = self.parameters[batch_indices], [side[batch_indices] for side in self.points]
+        rows = points[0][..., row_index, :]
         if self.symmetric and same_index(row_index, col_index):
-            return self._like(self.parameters[batch_indices], rows)
-        return self._like(self.parameters[batch_indices], rows, self.points[-1][batch_indices][..., col_index, :])
+            block = self._like(parameters, rows)
+            block._is_block = True
+            return block
+        return self._like(parameters, rows, points[-1][..., col_index, :])
 
     def _wide_parameters(self) -> Tensor:
         return self.parameters.to(self.points[0].dtype)
@@ -178,6 +186,12 @@ class KernelOperator(ExactOperator):
     def check_definite(self) -> None:
         if self.refuse is not None:
             self.refuse()
+
+    def add_jitter(self, jitter_val: float = 1e-3) -> LinearOperator:
+        # Variational strategies do this to the inducing points' block, and then factorise it out of our sight.
+        if self._is_block:
+            self.check_definite()
+        return super().add_jitter(jitter_val)
 
     def low_rank(self) -> tuple[Tensor, Tensor] | None:
         return self._factors()[:2] if self.formula.low_rank and self.symmetric else None

@@ -14,11 +14,11 @@ from .. import memory
 from ..batching import same_index
 from ..solvers.system import System
 from .eager import eager
-from .exact import ExactOperator, differentiable_solve
+from .exact import ExactOperator, differentiable_solve, widened
 
-# test × train is formed this many entries at a time. An iterative solve holds a dozen vectors for each.
-_BLOCK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}
-_MIN_BLOCK = 16
+_BLOCK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # test × train is formed this many entries at a time.
+_EFFICIENT_COLUMNS = 128  # With fewer, a product spends more on evaluating the kernel than on multiplying.
+_BYTES_PER_ENTRY = 96  # An iterative solve holds a dozen float64 vectors for each column.
 
 
 class Conditioning(NamedTuple):
@@ -65,15 +65,17 @@ class PosteriorOperator(ExactOperator):
         return torch.is_grad_enabled() and self.given.operator.requires_grad
 
     def _blocks(self, side: LinearOperator) -> list[tuple[slice, LinearOperator]]:
-        size, side = side.size(-2), side.type(torch.float64)
-        step = max(_MIN_BLOCK, _BLOCK_ENTRIES.get(self.device.type, 0) * size // max(1, side.shape.numel()))
+        size, side = side.size(-2), widened(side)
+        per_point = max(1, side.shape.numel() // max(1, size))
+        affordable = memory.budget(self.device) // (_BYTES_PER_ENTRY * per_point)
+        step = max(1, _BLOCK_ENTRIES.get(self.device.type, 0) // per_point, min(_EFFICIENT_COLUMNS, affordable))
         if step >= size:
             return [(slice(None), side)]
         return [(slice(first, first + step), side[..., first : first + step, :]) for first in range(0, size, step)]
 
     @eager
     def _diagonal(self) -> Tensor:
-        prior, system = self.prior.type(torch.float64)._diagonal(), self.given.system
+        prior, system = widened(self.prior)._diagonal(), self.given.system
         system.expect(prior.numel())
         blocks = [self._blocks(side) for side in self.sides]
 
@@ -92,12 +94,12 @@ class PosteriorOperator(ExactOperator):
         alternative = "Variances need no dense matrix. Take the covariance or samples at fewer points at a time."
         memory.require(self.shape, torch.float64, self.device, 3, "A posterior covariance matrix", alternative)
         self.given.system.expect(self.shape[:-1].numel())
-        blocks, prior = self._blocks(self.sides[-1]), self.prior.type(torch.float64).to_dense()
+        blocks, prior = self._blocks(self.sides[-1]), widened(self.prior).to_dense()
         if len(blocks) == len(self.sides) == 1 and not self._tracks_training_data():
             half = self.given.system.half_solve(blocks[0][1].to_dense().mT)
             if half is not None:
                 return (prior - half.mT @ half).to(self.dtype)
-        left = self.sides[0].type(torch.float64)
+        left = widened(self.sides[0])
         explained = torch.cat([left @ self._solve_for(block.to_dense().mT, torch.float64) for _, block in blocks], -1)
         return (prior - (explained if len(self.sides) > 1 else (explained + explained.mT) / 2)).to(self.dtype)
 
@@ -107,7 +109,7 @@ class PosteriorOperator(ExactOperator):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.dim() == 1:
             return self._matmul(rhs.unsqueeze(-1)).squeeze(-1)
-        prior, left, right = (part.type(torch.float64) for part in (self.prior, self.sides[0], self.sides[-1]))
+        prior, left, right = (widened(part) for part in (self.prior, self.sides[0], self.sides[-1]))
         wide = rhs.double()
         return (prior @ wide - left @ self._solve_for(right.mT @ wide, torch.float64)).to(self.dtype)
 

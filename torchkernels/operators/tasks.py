@@ -30,6 +30,17 @@ def _by_task(vectors: Tensor, tasks: int) -> Tensor:
     return vectors.unflatten(-2, (-1, tasks))
 
 
+def _point_slice(index: Any, tasks: int) -> slice | None:
+    """The points whose tasks `index` selects, or None if it splits a point."""
+    if (
+        not isinstance(index, slice)
+        or index.step is not None
+        or any((end or 0) % tasks for end in (index.start, index.stop))
+    ):
+        return None
+    return slice(*(end and end // tasks for end in (index.start, index.stop)))
+
+
 def _mix(matrix: Tensor, by_task: Tensor) -> Tensor:
     return exact_matmul(by_task.transpose(-1, -2), matrix.mT.unsqueeze(-3)).transpose(-1, -2)
 
@@ -77,7 +88,10 @@ class TaskOperator(ExactOperator):
         return fuse([data, outer_product(self.tasks.tile(rows, 1), identity.tile(columns, 1))], product=True)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
-        return self._per_entry()._getitem(row_index, col_index, *batch_indices)
+        rows, columns = (_point_slice(index, self.count) for index in (row_index, col_index))
+        if rows is None or columns is None:
+            return self._per_entry()._getitem(row_index, col_index, *batch_indices)
+        return TaskOperator(self.data._getitem(rows, columns, *batch_indices), self.tasks[batch_indices])
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         return self._per_entry()._get_indices(row_index, col_index, *batch_indices)

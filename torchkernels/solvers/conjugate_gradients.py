@@ -34,7 +34,8 @@ def conjugate_gradients(
 ) -> Solution:
     """Iterates until rᵀP⁻¹r ≤ goal(xᵀb) in every column, where r is the residual of Ax = b.
 
-    The left side bounds the error of xᵀb, as an estimate of bᵀA⁻¹b, whenever P ⪯ A.
+    The left side bounds the error of xᵀb, as an estimate of bᵀA⁻¹b, whenever P ⪯ A. Where it is not, step
+    lengths above 1 show by how much, and the left side is multiplied by the longest.
     `impatient` gives up as soon as the rate of convergence says that `limit` iterations will not do.
     """
     solution, residual = torch.zeros_like(rhs), rhs.clone()
@@ -58,13 +59,14 @@ def conjugate_gradients(
             continue
 
         # The only read of the device. The next comes after about half of the iterations that seem to be left.
-        excess = torch.where(error <= exhausted, 0, error / goal(energy))
+        taken = torch.stack(steps)
+        excess = torch.where(error <= exhausted, 0, error * taken.amax(0).clamp_min(1) / goal(energy))
         progress = torch.where(active, error / first_error, 0)
-        worst, reduction, smallest_step = torch.stack([excess.max(), progress.max(), torch.stack(steps).min()]).tolist()
+        worst, reduction, smallest_step = torch.stack([excess.max(), progress.max(), taken.min()]).tolist()
         if not (smallest_step >= 0 and reduction < math.inf):
             raise Breakdown
         if worst <= 1:
-            return Solution(solution, torch.stack(steps), torch.stack(ratios))
+            return Solution(solution, taken, torch.stack(ratios))
         remaining = iteration * math.log(worst) / -math.log(reduction) if 0 < reduction < 1 else math.inf
         if impatient and iteration >= 8 and iteration + remaining / 2 > limit:
             break

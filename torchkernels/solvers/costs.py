@@ -15,8 +15,6 @@ class Costs(NamedTuple):
     byte: float
     iteration: float
     """Seconds of overhead per iteration of conjugate gradients."""
-    neighbours: float
-    """Seconds per point to find its neighbours and condition on them."""
     direct_size: int
     """Up to this many points, a training step is quicker by Cholesky however fast the iterations converge."""
     pivots: int
@@ -27,13 +25,13 @@ class Costs(NamedTuple):
         vectors = (16 * rank + 400 * columns) * self.byte + 4 * rank * columns * self.flop
         return self.iteration + size * (product + vectors)
 
+    def conditioning_seconds(self, size: int, rank: int, neighbours: int) -> float:
+        """The time to take a low-rank factor out of every neighbourhood's covariance."""
+        return size * neighbours * rank * (48 * self.byte + 4 * neighbours * self.flop)
 
-_CPU = Costs(
-    pair=1.5e-10, column=4e-12, flop=1e-11, byte=5e-11, iteration=2e-4, neighbours=1.5e-5, direct_size=1400, pivots=96
-)
-_CUDA = Costs(
-    pair=7e-13, column=1.2e-14, flop=4e-14, byte=5e-13, iteration=4e-4, neighbours=5e-7, direct_size=4096, pivots=256
-)
+
+_CPU = Costs(pair=1.5e-10, column=4e-12, flop=1e-11, byte=5e-11, iteration=2e-4, direct_size=1400, pivots=96)
+_CUDA = Costs(pair=7e-13, column=1.2e-14, flop=4e-14, byte=5e-13, iteration=4e-4, direct_size=4096, pivots=256)
 
 
 def costs(device: torch.device) -> Costs:

@@ -24,9 +24,9 @@ NEIGHBOURS = 31
 _TYPICAL_COLUMNS = 16
 _BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the time that the iterations are expected to.
 _SMALL_REMAINDER = 0.25  # Relative to the noise.
-_SHORT_RANGE = 0.5  # The share of the variance that the first block leaves when low rank is hopeless.
+_ROUGH = 100  # In one or two dimensions, neighbours alone do best if a first block leaves this remainder.
 _MAX_SPATIAL_AXES = 4
-_SPATIAL_ITERATIONS = 25
+_SPATIAL_ITERATIONS = 15
 
 
 class _Diagonal:
@@ -84,13 +84,15 @@ class Preconditioner:
         jitter = variances.abs() * max(30 * torch.finfo(signal.dtype).eps, 1e-12) + 1e-100
         noise = noise.maximum(jitter)
         positions = _spatial(signal.positions())
-        factor, remainder = self._low_rank(signal, variances, noise, jitter, give_up=positions is not None)
+        factor, remainder = self._low_rank(
+            signal, variances, noise, jitter, 0 if positions is None else positions.shape[1]
+        )
 
         self.expected_iterations = _iterations(remainder)
         self.expected_spread = min(1.4, 0.55 * math.log1p(remainder))
         """Roughly, the standard deviation of the logarithms of the preconditioned matrix's eigenvalues."""
         self.whitening: _Diagonal | _Vecchia = _Diagonal(noise)
-        if positions is not None and (not len(factor) or self._neighbours_pay(signal, len(factor))):
+        if positions is not None and remainder > _SMALL_REMAINDER:
             self.whitening = self._vecchia(signal, positions, factor, noise + jitter)
             self.expected_iterations, self.expected_spread = _SPATIAL_ITERATIONS, 0.2
         self.whitening.whiten_rows(factor)
@@ -116,7 +118,7 @@ class Preconditioner:
         return signs[: self.size] + (signs[self.size :].mT @ self.factor).mT
 
     def _low_rank(
-        self, signal: Signal, variances: Tensor, noise: Tensor, jitter: Tensor, give_up: bool
+        self, signal: Signal, variances: Tensor, noise: Tensor, jitter: Tensor, spatial_axes: int
     ) -> tuple[Tensor, float]:
         """F with FᵀF ≈ signal, and the mean variance that it leaves, relative to the noise."""
         cost, size = costs(noise.device), self.size
@@ -125,8 +127,12 @@ class Preconditioner:
         total = remainder = float((residual / noise).mean())
         while (rank := len(factor)) < limit and remainder > _SMALL_REMAINDER:
             count = min(max(cost.pivots, rank // 2), limit - rank)
-            iterating = _iterations(remainder) * cost.iteration_seconds(size, signal.density(), rank, _TYPICAL_COLUMNS)
-            if rank and 3 * size * (rank + count) ** 2 * cost.flop > _BUILDING_SHARE * iterating:
+            building, iterations = 3 * size * (rank + count) ** 2 * cost.flop, _iterations(remainder)
+            if spatial_axes:
+                building += cost.conditioning_seconds(size, rank + count, NEIGHBOURS)
+                iterations = _SPATIAL_ITERATIONS / 2  # What a higher rank could save at best.
+            iterating = iterations * cost.iteration_seconds(size, signal.density(), rank, _TYPICAL_COLUMNS)
+            if (rank or spatial_axes) and building > _BUILDING_SHARE * iterating:
                 break
             # Sampling without replacement, in proportion to the variance that is left.
             pivots = (
@@ -146,15 +152,9 @@ class Preconditioner:
                 (residual - torch.linalg.vector_norm(block, dim=0).square()).clamp_min(0),
             )
             remainder = float((residual / noise).mean())
-            if give_up and not rank and remainder > max(_SHORT_RANGE * total, 10):
+            if 0 < spatial_axes <= 2 and not rank and remainder > _ROUGH:
                 return factor[:0].clone(), total
         return factor, remainder
-
-    def _neighbours_pay(self, signal: Signal, rank: int) -> bool:
-        cost = costs(signal.device)
-        iteration = cost.iteration_seconds(self.size, signal.density(), rank, _TYPICAL_COLUMNS)
-        build = self.size * (cost.neighbours + (NEIGHBOURS + 1) * rank * (24 * cost.byte + 64 * cost.flop))
-        return (self.expected_iterations - _SPATIAL_ITERATIONS) * iteration > build
 
     def _vecchia(self, signal: Signal, positions: Tensor, factor: Tensor, noise: Tensor) -> _Vecchia:
         order = torch.randperm(self.size, generator=self.generator, device=noise.device)

@@ -2,15 +2,16 @@
 
 import hashlib
 import linecache
-import tempfile
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import triton
 
 from . import device
+from .cache import with_working_cache
 from .source import Variant, write
+
+_stages_that_fit: dict[Variant, int] = {}
 
 
 @cache
@@ -29,11 +30,13 @@ def _define(source: str) -> Any:
     return scope["tiles"]
 
 
-def with_working_cache(launch: Callable[[], Any]) -> None:
-    """Triton fails on a cache that is read-only or truncated. It then compiles in a temporary folder."""
+def launch(variant: Variant, programs: int, arguments: list[Any], **options: Any) -> None:
+    """Shortens the pipeline of loads where a GPU has too little shared memory for it."""
+    options |= {"num_warps": variant.shape.warps, "num_stages": _stages_that_fit.get(variant, variant.shape.stages)}
     try:
-        launch()
-    except (OSError, ValueError, ImportError, RuntimeError):
-        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = folder
-            launch()
+        with_working_cache(lambda: kernel(variant)[(programs,)](*arguments, **options))
+    except triton.OutOfResources:
+        if options["num_stages"] == 1:
+            raise
+        _stages_that_fit[variant] = options["num_stages"] - 1
+        launch(variant, programs, arguments, **options)

@@ -14,7 +14,7 @@ from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
 from ..pairwise import centred
 from ..spatial import largest_value
 from . import operands
-from .jit import kernel, with_working_cache
+from .jit import launch
 from .operands import PADDING, Distances, Factors, pad_rows, padded
 from .source import SIZES, Lifted, Shape, Variant, moment_width
 
@@ -253,7 +253,6 @@ class TritonTiles(CompiledTiles):
             if distances:
                 given[f"cuts{index}"] = distances.cuts
         arguments = [given.get(name) for name in variant.pointers()] + [given.get(name, 0) for name in SIZES]
-        launch = kernel(variant)[(batch * splits * blocks * ceil_div(n, variant.shape.rows),)]
+        arguments += [padded(n) // PADDING, padded(m) // PADDING]
         fused = not variant.task.endswith("gradient") or self.formula.gradient.may_fuse_rounding
-        options = {"num_warps": variant.shape.warps, "num_stages": variant.shape.stages, "enable_fp_fusion": fused}
-        with_working_cache(lambda: launch(*arguments, padded(n) // PADDING, padded(m) // PADDING, **options))
+        launch(variant, batch * splits * blocks * ceil_div(n, variant.shape.rows), arguments, enable_fp_fusion=fused)

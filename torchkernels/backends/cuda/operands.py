@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from ..interface import ceil_div
 from . import device
+from .cache import with_working_cache
 
 PADDING = 256
 """Operands have a multiple of this many rows, so that tile loops load them without masks."""
@@ -65,7 +66,8 @@ def pack(vectors: Tensor, width: int) -> Packed:
         batch, blocks, padded(rows), width if wide else 2 * width, dtype=torch.float64 if wide else torch.float16
     )
     grid = (batch * blocks * padded(rows) // 64,)
-    device.pack[grid](vectors.contiguous(), largest, target, rows, padded(rows), columns, blocks, 64, width)
+    arguments = vectors.contiguous(), largest, target, rows, padded(rows), columns, blocks, 64, width
+    with_working_cache(lambda: device.pack[grid](*arguments))
     return Packed(target, largest)
 
 
