@@ -60,6 +60,7 @@ def compile_call(name, num_dims, columns, dtype, capability):
         mock.patch.object(selection, "choose", lambda *_: launch.TritonTiles),
         mock.patch.object(selection, "is_small", lambda *_: False),
         mock.patch.object(launch, "MIN_LIFTED_WORK", 0),
+        mock.patch.object(launch, "MIN_MIRRORED_POINTS", 0),
         mock.patch.object(jit, "kernel", lambda variant: Compiling(kernel(variant), capability, compiled)),
         mock.patch.object(device, "pack", Compiling(device.pack, capability, compiled)),
     ):
@@ -67,6 +68,7 @@ def compile_call(name, num_dims, columns, dtype, capability):
         covariance = CASES[name].make(num_dims).to(dtype)
         (covariance(x) @ torch.randn(200, columns, dtype=dtype)).sum().backward()
         covariance(x).to_dense().sum().backward()
+        covariance(x[:5], x) @ x.detach()
     return compiled
 
 

@@ -303,6 +303,8 @@ def test_mirrored_tiles(monkeypatch):
     kernel, x = CASES["Matern-5/2"].make(3, batch_shape=torch.Size([2])).to(on), torch.randn(601, 3, device=on)
     with tk.settings.backend("triton"):
         compare_product("Matern-5/2", kernel, x, x, columns=1)
+        v = torch.randn(601, device=on)
+        assert relative_error((kernel(x) @ (v * 1e-28)) * 1e28, kernel(x) @ v) < 1e-6
         x[0] = math.nan
         assert (kernel(x) @ torch.ones(601, device=on)).isnan().all()
 

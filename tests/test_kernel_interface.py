@@ -156,6 +156,13 @@ def test_values_out_of_range(make, message):
         make()
 
 
+def test_setting_a_parameter_that_a_kernel_lacks_raises():
+    with pytest.raises(AttributeError, match="ScaleKernel has no lengthscale"):
+        tk.ScaleKernel(tk.RBFKernel()).lengthscale = 2
+    with pytest.raises(AttributeError, match="has no offset"):
+        tk.LinearKernel().offset = 2
+
+
 def test_a_rejected_value_changes_nothing():
     kernel = tk.GammaExponentialKernel(gamma=1.5)
     with pytest.raises(ValueError, match="gamma"):
@@ -216,6 +223,23 @@ def test_state_dict_and_pickle_round_trip(name):
     x = torch.rand(6, 3)
     for twin in (target, pickle.loads(pickle.dumps(source))):
         assert torch.equal(twin(x).to_dense(), source(x).to_dense())
+
+
+def test_stored_raw_values_keep_their_meaning():
+    """state_dicts hold raw values, so these maps are part of the stored format."""
+    one = math.log(math.e - 1)
+    stored = [
+        (tk.GammaExponentialKernel(), "gamma", [-math.log(4)], [0.5]),
+        (dynaml.TStudentKernel(3), "degree", [-math.log(4)], [4.0]),
+        (tk.SigmoidKernel(), "offset", [one], [1.0]),
+        (tk.SigmoidKernel(), "offset", [-128.5], [0.5]),
+        (tk.GaussianSpectralKernel(), "frequency", [[-2.0]], [[-2.0]]),
+        (tk.MaternKernel(learn_nu=True), "nu", one, 1.0),
+        (tk.MahalanobisKernel(2), "covariance", [[one, 0], [3, one]], [[1.0, 3], [3, 10]]),
+    ]
+    for kernel, name, raw, expected in stored:
+        kernel.load_state_dict(kernel.state_dict() | {f"raw_{name}": torch.tensor(raw)})
+        torch.testing.assert_close(getattr(kernel, name), torch.tensor(expected))
 
 
 def test_printing_and_signatures():

@@ -13,7 +13,8 @@ from .cells import OURS, Cell
 _SETUP = """
 import statistics, sys, time, torch, torch.distributed as dist, torchkernels
 torch.manual_seed(0)
-x = torch.randn({n}, {d}, device="{device}") / {d} ** 0.5 if "{data}" == "normal" else torch.rand({n}, {d}, device="{device}")
+x = torch.randn({n}, {d}) / {d} ** 0.5 if "{data}" == "normal" else torch.rand({n}, {d})
+x = x.to("{device}")
 v = torch.randn({n}, {columns}, device=x.device)
 kernel = torchkernels.MaternKernel(lengthscale={lengthscale}).to(x.device)
 (x @ x[0]).sum().item()

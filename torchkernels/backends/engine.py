@@ -78,10 +78,12 @@ class Engine:
         ]
         return not moves or bool(torch.cat(moves, 1).abs().max() <= _MAX_ROUNDING)
 
-    @cached_property
+    @property
     def transposed(self) -> "Engine":
-        if self.symmetric:
-            return self
+        return self if self.symmetric else self._swapped
+
+    @cached_property
+    def _swapped(self) -> "Engine":
         tiles = self.tiles
         engine = Engine(self.backend, self.group, self.formula.transposed, tiles.parameters, tiles.columns, tiles.rows)
         engine.dtype = self.dtype

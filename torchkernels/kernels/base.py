@@ -155,6 +155,10 @@ class Kernel(gpytorch.kernels.Kernel):
         return prediction_strategy(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def _set_lengthscale(self, value: Any) -> None:
+        if "lengthscale" not in self.hyperparameters:
+            raise AttributeError(
+                f"{type(self).__name__} has no lengthscale. Its parameters: {', '.join(self.hyperparameters) or 'none'}."
+            )
         self.lengthscale = value
 
     def _rebatched(

@@ -65,7 +65,7 @@ class MahalanobisKernel(FormulaKernel):
     positive_definite = smooth = decays = True
 
     def __init__(self, num_dims: int | None = None, covariance: Value | None = None, **options: Any) -> None:
-        num_dims = num_dims or options.pop("ard_num_dims", None)
+        num_dims = options.pop("ard_num_dims", None) or num_dims
         if num_dims is None and (covariance is None or not torch.as_tensor(covariance).dim()):
             raise TypeError("MahalanobisKernel needs num_dims, or a covariance matrix.")
         if not isinstance(options.get("covariance_constraint") or PositiveDefinite(), PositiveDefinite):

@@ -11,6 +11,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import (
     DenseLinearOperator,
     InterpolatedLinearOperator,
+    LowRankRootLinearOperator,
     MatmulLinearOperator,
     RootLinearOperator,
 )
@@ -275,7 +276,7 @@ def fusable_form(operator: LinearOperator) -> KernelOperator | None:
     ):
         points = [operator.tensor.new_empty(size, 0) for size in dict.fromkeys(operator.matrix_shape)]
         return KernelOperator(operator.tensor[..., 0, :1], *points, formula=CONSTANT)
-    if isinstance(operator, RootLinearOperator) and operator.root.size(-1) <= _MAX_FUSED_RANK:
+    if type(operator) in (RootLinearOperator, LowRankRootLinearOperator) and operator.root.size(-1) <= _MAX_FUSED_RANK:
         return outer_product(operator.root.to_dense())
     if isinstance(operator, MatmulLinearOperator) and operator.left_linear_op.size(-1) <= _MAX_FUSED_RANK:
         return outer_product(operator.left_linear_op.to_dense(), operator.right_linear_op.to_dense().mT)

@@ -16,7 +16,7 @@ _MIN_NOISE = 3e-5  # Times the signal's variance and √n: rounding to float32 t
 
 def indefinite(cause: str) -> SolverError:
     return SolverError(
-        f"The covariance plus its noise is not positive definite, even in float64: {cause}. Either the kernel is "
+        f"The covariance plus its noise is not positive definite: {cause}. Either the kernel is "
         "indefinite (see kernel.is_positive_definite), or the noise is too small for near-duplicate points: "
         "use a valid kernel, or raise the lower bound of the noise."
     )
@@ -42,16 +42,17 @@ def safe_dtype(signal: Signal, noise: Tensor) -> torch.dtype:
 
 def cholesky(matrix: Tensor, noise: Tensor, overwrite: bool = False) -> Tensor:
     """The lower factor of matrix + diag(noise). `overwrite` reuses the matrix's memory, and bypasses autograd."""
+    variances = matrix.diagonal(dim1=-2, dim2=-1) + noise
     if overwrite:
-        matrix.diagonal(dim1=-2, dim2=-1).add_(noise)
+        matrix.diagonal(dim1=-2, dim2=-1).copy_(variances)
         info = torch.empty(matrix.shape[:-2], dtype=torch.int32, device=matrix.device)
         # The transpose is in LAPACK's layout, and so is factorised where it lies.
         factor, info = torch.linalg.cholesky_ex(matrix.mT, out=(matrix.mT, info))
     else:
-        factor, info = torch.linalg.cholesky_ex(matrix + torch.diag_embed(noise))
-    diagonal = factor.diagonal(dim1=-2, dim2=-1)
-    if not transforms_active() and (info + (diagonal * 0).sum(-1)).any():
-        require_finite(covariance=factor)
+        factor, info = torch.linalg.cholesky_ex(matrix.diagonal_scatter(variances, dim1=-2, dim2=-1))
+    # Not every library reports NaN as a failure.
+    if not transforms_active() and (info + (factor.diagonal(dim1=-2, dim2=-1) * 0).sum(-1)).any():
+        require_finite(covariance=variances)
         raise indefinite("its Cholesky factorisation failed")
     return factor
 

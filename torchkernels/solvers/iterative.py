@@ -19,7 +19,7 @@ from .direct import indefinite, require_finite
 from .preconditioner import Preconditioner
 from .signal import Signal
 
-SOLVE_TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-8}
+SOLVE_TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-8}
 """The error of a solution in the matrix's own norm, relative."""
 TRAINING_TOLERANCE = 1e-2
 LOGDET_TOLERANCE = 2.5e-3
@@ -79,7 +79,7 @@ class Iterative:
             return attempt()
         except Breakdown:
             if self.signal.dtype == torch.float64:
-                raise indefinite("the iterative solver met negative curvature, or stopped making progress") from None
+                raise indefinite("even in float64, the iterative solver met negative curvature or stalled") from None
         self.signal = self._wide_signal
         self.__dict__.pop("preconditioner", None)
         return self._escalating(attempt)

@@ -28,6 +28,7 @@ MIN_MIRRORED_POINTS = 16384
 _MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
 _WARPS_PER_PROCESSOR = 256
 _MAX_SUMMED_TILES = 4096
+_MAX_PARTIAL_SUMS = 2**25
 
 
 class _LiftedTerm(NamedTuple):
@@ -49,7 +50,7 @@ def _is_heavy(formula: Formula) -> bool:
 
 
 def _tile_shape(task: str, dtype: torch.dtype, n: int, width: int, lifted: bool, sparse: bool, heavy: bool) -> Shape:
-    """As measured on an H100. `heavy` marks formulas that need many registers."""
+    """The largest tiles that stay in registers. `heavy` marks formulas that need many registers."""
     narrow = dtype == torch.float64 or heavy
     if n <= 16:
         return Shape(16, 32 if narrow else 64, 2)
@@ -80,14 +81,15 @@ class TritonTiles(CompiledTiles):
         symmetric = self.rows is self.columns and self.formula.decays and self.runs is None
         if not (symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS):
             return self._row_sums(variant, (n, 1), right=right, width=1)
-        # The unit of the fixed-point sums: none can exceed k(0) · Σ|rhs|.
-        units = (self._peaks * right.abs().sum(1) * 2.0**-60).clamp_min(1e-30)
+        size = torch.exp2(torch.linalg.vector_norm(right, torch.inf, 1, keepdim=True).clamp_min(1e-37).log2().floor())
+        right = right / size
+        # The unit of the fixed-point sums, none of which can exceed k(0) · Σ|right|.
+        units = (self._peaks * right.abs().sum(1) * 2.0**-60).clamp_min(1e-37)
         mirror = torch.zeros_like(right, dtype=torch.int64)
-        variant = variant._replace(
-            mirrored=True, shape=_MIRRORED_SHAPE if self.formula.num_axes < MIN_LIFTED_AXES else variant.shape
-        )
+        shape = _MIRRORED_SHAPE if self.formula.num_axes < MIN_LIFTED_AXES else variant.shape
+        variant = variant._replace(mirrored=True, shape=shape)
         upper = self._row_sums(variant, (n, 1), right=right, width=1, mirror=mirror, units=units)
-        return torch.addcmul(upper, mirror[:, :n, None], units[:, None, None])
+        return torch.addcmul(upper, mirror[:, :n, None], units[:, None, None]) * size[..., None]
 
     @cached_property
     def _peaks(self) -> Tensor:
@@ -99,7 +101,7 @@ class TritonTiles(CompiledTiles):
         out = self.rows.new_empty(batch, m, n)
         with self._on_device():
             variant = self._variant("dense")
-            self._run(variant, max(self._splits(variant, 1), ceil_div(m, 4 * TILE)), out=out)
+            self._run(variant, max(self._splits(variant, 1, m), ceil_div(m, 4 * TILE)), out=out)
         return out
 
     def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
@@ -108,7 +110,7 @@ class TritonTiles(CompiledTiles):
             return self._gradient(cotangent, in_rows, moments=False) if sums is None else sums
 
     def _row_sums(self, variant: Variant, shape: tuple[int, int], blocks: int = 1, **arguments: Any) -> Tensor:
-        splits = self._splits(variant, blocks)
+        splits = self._splits(variant, blocks, _MAX_PARTIAL_SUMS // (self.shape[0] * shape[0] * shape[1]))
         overwritten = variant.task == "matmul" and not variant.looped_width
         out = (self.rows.new_empty if overwritten else self.rows.new_zeros)(
             self.shape[0], self.schedule(splits)[1], *shape
@@ -229,12 +231,12 @@ class TritonTiles(CompiledTiles):
         )
         return Variant(self.formula, task, self.rows.dtype, shape, tuple(lifted), **options)
 
-    def _splits(self, variant: Variant, blocks: int) -> int:
+    def _splits(self, variant: Variant, blocks: int, affordable: int) -> int:
         batch, n, m = self.shape
         warps = batch * blocks * ceil_div(n, variant.shape.rows) * variant.shape.warps
         wanted = ceil_div(_WARPS_PER_PROCESSOR * _processors(self.rows.device), warps)
         # Long sums are split as well, which limits their rounding.
-        return max(ceil_div(m, _MAX_SUMMED_TILES * variant.shape.columns), min(wanted, m // (2 * TILE)))
+        return max(ceil_div(m, _MAX_SUMMED_TILES * variant.shape.columns), min(wanted, m // (2 * TILE), affordable))
 
     def _run(self, variant: Variant, wanted_splits: int, blocks: int = 1, **given: Any) -> None:
         batch, n, m = self.shape
