@@ -47,9 +47,11 @@ def tile_order(points: Tensor, scales: Tensor) -> Tensor:
     while len(axes) > 1 and widths[axes[-1]] <= side():
         axes.pop()
     order = points[:, axes[0]].argsort(stable=True)
-    counts = [max(1, round(widths[axis] / side())) for axis in axes[1:]]
+    counts = [max(1, round(widths[axis] / side())) for axis in axes[:-1]]
+    tile = torch.arange(len(points), device=points.device) // TILE
     for place, axis in enumerate(axes[1:]):
-        slab = torch.arange(len(points), device=points.device) // (TILE * math.prod(counts[place:]))
+        # Slabs differ by at most one tile. A thin one left over would hold long tiles, far from their neighbours.
+        slab = tile * math.prod(counts[: place + 1]) // tiles
         fraction = (points[order, axis] - low[axis]) / (high[axis] - low[axis])
         order = order[(2 * slab + fraction.double()).argsort(stable=True)]
     return order

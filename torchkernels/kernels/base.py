@@ -157,7 +157,7 @@ class Kernel(gpytorch.kernels.Kernel):
     def _set_lengthscale(self, value: Any) -> None:
         if "lengthscale" not in self.hyperparameters:
             raise AttributeError(
-                f"{type(self).__name__} has no lengthscale. Its parameters: {', '.join(self.hyperparameters) or 'none'}."
+                f"{type(self).__name__} has no lengthscale. It has: {', '.join(self.hyperparameters) or 'nothing'}."
             )
         self.lengthscale = value
 
