@@ -81,7 +81,8 @@ def test_the_disk_cache_is_shared_and_survives_damage(tmp_path, device):
     processes.run(code, **folders)
     assert stored
     assert stored == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
-    for path in stored:
+    # Loading half of one of Triton's shared libraries ends the process, which nothing can catch.
+    for path in (path for path in stored if path.suffix != ".so"):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     processes.run(code, **folders)
     # Under a file, nobody can write, not even root.

@@ -36,7 +36,8 @@ def launch(variant: Variant, programs: int, arguments: list[Any], **options: Any
     try:
         with_working_cache(lambda: kernel(variant)[(programs,)](*arguments, **options))
     except triton.OutOfResources:
-        if options["num_stages"] == 1:
+        # With one stage, a gradient kernel from Triton 3.6 made an illegal memory access.
+        if options["num_stages"] <= 2:
             raise
         _stages_that_fit[variant] = options["num_stages"] - 1
         launch(variant, programs, arguments, **options)

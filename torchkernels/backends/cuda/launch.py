@@ -49,12 +49,17 @@ def _is_heavy(formula: Formula) -> bool:
     return len(formula.terms) > 2 or formula.num_parameters > len(formula.learnable)
 
 
-def _tile_shape(task: str, dtype: torch.dtype, n: int, width: int, lifted: bool, sparse: bool, heavy: bool) -> Shape:
-    """The largest tiles that stay in registers. `heavy` marks formulas that need many registers."""
+def _tile_shape(task: str, dtype: torch.dtype, n: int, width: int, depth: int, sparse: bool, heavy: bool) -> Shape:
+    """As timed on an H100. `depth` counts the tensor cores' columns, and `heavy` formulas need many registers."""
     narrow = dtype == torch.float64 or heavy
     if n <= 16:
         return Shape(16, 32 if narrow else 64, 2)
-    if lifted or width > 1 or task == "low_rank_gradient":
+    if depth and task == "matmul" and not (narrow or sparse) and width <= 64:
+        if depth > 128:
+            return Shape(128, 128 if depth > 256 else 64, 8)
+        if width != 16:
+            return Shape(64, 128, 4, 2) if width == 1 else Shape(128, 64, 4, 2)
+    if depth or width > 1 or task == "low_rank_gradient":
         return Shape(64, 32 if narrow else 64, 4)
     return Shape(TILE if sparse or narrow or n <= TILE else 128, 8, 1, rows_last=True)
 
@@ -225,7 +230,7 @@ class TritonTiles(CompiledTiles):
             self.rows.dtype,
             n,
             options.get("width", 0),
-            bool(lifted),
+            sum(term.depth for term in lifted),
             self.runs is not None,
             _is_heavy(self.formula),
         )

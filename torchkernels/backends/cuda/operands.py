@@ -77,16 +77,14 @@ def _factors(*groups: tuple[list[Tensor], list[Tensor]], units: Tensor) -> Facto
     looped = sum(sizes) * groups[0][0][0].dtype.itemsize > 2 * _MAX_UNROLLED
     multiple = LOOP_CHUNK if looped else 16
     widths = [ceil_div(size, multiple) * multiple for size in sizes]
-    sides = [
-        torch.cat(
-            [
-                pad(torch.cat(group[side], -1), (0, width - size))
-                for group, size, width in zip(groups, sizes, widths, strict=True)
-            ],
-            -1,
+    sides = []
+    for side in (0, 1):
+        first = groups[0][side][0]
+        zeros = first.new_zeros(1).expand(*first.shape[:2], multiple)
+        gaps = [zeros[..., : width - size] for size, width in zip(sizes, widths, strict=True)]
+        sides.append(
+            torch.cat([part for group, gap in zip(groups, gaps, strict=True) for part in (*group[side], gap)], -1)
         )
-        for side in (0, 1)
-    ]
     chunks = () if looped else tuple(chunk for width in widths for chunk in (128, 64, 32, 16) if width & chunk)
     return Factors(pad_rows(sides[0]), pad_rows(sides[1]), pad_rows(units), chunks)
 
@@ -114,6 +112,8 @@ def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distan
     In float32 each point is an integer vector plus a fraction. The integers' part of the distance is then exact, and
     only the far smaller rest is rounded: the error is about 2⁻³⁴ of the squared radius, where it would be 2⁻²².
     """
+    padded_left = pad_rows(left)
+    left, right = padded_left, padded_left if right is left else pad_rows(right)
     lengths = torch.linalg.vector_norm(left, dim=-1)
     radii = lengths.amax(1)
     if right is not left:
@@ -134,10 +134,11 @@ def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distan
     step = (radii.clamp_min(1e-15) / (_GRID - size**0.5))[:, None, None]
     x = _Digits.of(left / step)
     y = x if right is left else _Digits.of(right / step)
-    exact = [x.whole, x.whole_norm, x.units[..., :2]], [y.whole * -2, y.units[..., :2], y.whole_norm]
+    whole, fraction = y.whole * -2, y.fraction * -2
+    exact = [x.whole, x.whole_norm, x.units[..., :2]], [whole, y.units[..., :2], y.whole_norm]
     rest = (
         [x.fraction, x.whole, x.whole, x.fraction[..., :size], x.rest_norm, x.units],
-        [y.whole * -2, y.whole * -2, y.fraction * -2, y.fraction[..., :size] * -2, y.units, y.rest_norm],
+        [whole, whole, fraction, fraction[..., :size], y.units, y.rest_norm],
     )
     cuts = (lengths[..., None] + step * size**0.5) * step / 16
     return Distances(
