@@ -6,6 +6,7 @@ use_directory_urls: false
 theme:
   name: material
   font: false
+extra_css: [extra.css]
 hooks: [../scripts/docs_math.py]
 plugins:
   - search

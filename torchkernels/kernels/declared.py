@@ -27,7 +27,7 @@ class DistanceKernel(_Traced):
 
     Define `formula(self, r, ...)`, which gets each further `Hyperparameter` by name.
 
-    Example:
+    Examples:
         >>> class StretchedKernel(DistanceKernel):
         ...     beta = Hyperparameter(0.5, UpTo(2))
         ...     def formula(self, r, beta):

@@ -19,8 +19,8 @@ class Signal(LinearOperator):
         return None
 
     def submatrices(self, index: Tensor) -> Tensor:
-        """self[index[b]][:, index[b]] for each b."""
-        return self[index.unsqueeze(-1), index.unsqueeze(-2)]
+        """self[index[b]][:, index[b]] for each b. Asked only of an operator that has `positions`."""
+        raise NotImplementedError
 
     def density(self) -> float:
         """The fraction of the entries that a product visits."""
