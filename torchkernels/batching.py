@@ -17,6 +17,10 @@ def same_index(a: object, b: object) -> bool:
     return a is b or (isinstance(a, slice) and isinstance(b, slice) and a == b)
 
 
+def takes_all(indices: tuple[object, ...]) -> bool:
+    return all(same_index(index, slice(None)) for index in indices)
+
+
 def from_the_front(index: object, shape: torch.Size) -> tuple[object, ...]:
     """`index` without negative integers: LinearOperator reads a row of −1 as the empty slice −1:0."""
     parts = index if isinstance(index, tuple) else (index,)

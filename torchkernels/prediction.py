@@ -14,9 +14,10 @@ from torch import Tensor
 
 from .batching import common_shape
 from .operators.eager import eager
-from .operators.exact import ExactOperator, differentiable_solve, widened
+from .operators.exact import ExactOperator, differentiable_solve
 from .operators.kernel import outer_product
 from .operators.posterior import Conditioning, PosteriorOperator
+from .solvers.signal import widened
 
 _SHARED_BLOCK_ENTRIES = 2**20  # A test × train matrix this small is evaluated once, for the mean and the variance.
 

@@ -14,7 +14,7 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.utils.memoize import cached
 from torch import Tensor
 
-from ..batching import from_the_front, same_index
+from ..batching import from_the_front, takes_all
 from ..operators.eager import eager
 
 
@@ -45,7 +45,7 @@ class LazyKernelMatrix(LazyEvaluatedKernelTensor):
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         # A stock part is dense, and is best evaluated after slicing. But GPyTorch indexes a batch by copying the
         # kernel, which would cut its parameters off from the gradient.
-        if not self.kernel.stays_lazy() and all(same_index(index, slice(None)) for index in batch_indices):
+        if not self.kernel.stays_lazy() and takes_all(batch_indices):
             return super()._getitem(row_index, col_index, *batch_indices)
         with torch.set_grad_enabled(self._is_grad_enabled):
             return self._operator._getitem(row_index, col_index, *batch_indices)

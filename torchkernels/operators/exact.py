@@ -23,7 +23,7 @@ from torch import Tensor
 from .. import memory
 from ..batching import as_columns, common_shape, from_the_front, same_index, with_batch
 from ..solvers import direct
-from ..solvers.signal import Signal
+from ..solvers.signal import Signal, widened
 from ..solvers.system import System, inv_quad_logdet
 from .eager import eager
 
@@ -47,10 +47,6 @@ class Solve(torch.autograd.Function):
         if not any(ctx.needs_input_grad[4:]):
             return None, None, None, in_rhs, *[None] * len(tensors)
         return None, None, None, in_rhs, *ctx.arguments[0]._bilinear_derivative(-in_rhs, solution)
-
-
-def widened(operator: LinearOperator) -> LinearOperator:
-    return operator if operator.dtype == torch.float64 else operator.type(torch.float64)
 
 
 def differentiable_solve(operator: LinearOperator, system: System, rhs: Tensor, *accuracy: Any) -> Tensor:

@@ -24,7 +24,7 @@ from ..backends import pairwise, selection, spatial
 from ..backends.elementwise import transforms_active
 from ..backends.engine import Engine
 from ..backends.interface import LowRank
-from ..batching import as_columns, common_shape, same_index, with_batch
+from ..batching import as_columns, common_shape, same_index, takes_all, with_batch
 from ..formula.graph import quantity
 from ..formula.terms import CONSTANT, PRODUCT, Formula, Term, combine, formula
 from .autograd import Dense, Product, gradients
@@ -81,7 +81,7 @@ class KernelOperator(ExactOperator):
         return self._like(self.parameters.expand(*batch_shape, -1), *self.points)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> KernelOperator:
-        if all(same_index(index, slice(None)) for index in batch_indices):
+        if takes_all(batch_indices):
             parameters, points = self.parameters, self.points
         else:
             parameters, points = self.parameters[batch_indices], [side[batch_indices] for side in self.points]

@@ -11,10 +11,11 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .. import memory
-from ..batching import same_index
+from ..batching import same_index, takes_all
+from ..solvers.signal import widened
 from ..solvers.system import System
 from .eager import eager
-from .exact import ExactOperator, differentiable_solve, widened
+from .exact import ExactOperator, differentiable_solve
 
 _BLOCK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # test × train is formed this many entries at a time.
 _EFFICIENT_COLUMNS = 128  # With fewer, a product spends more on evaluating the kernel than on multiplying.
@@ -115,9 +116,7 @@ class PosteriorOperator(ExactOperator):
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         everything = slice(None)
-        if self.given.operator.batch_shape and not all(
-            isinstance(index, slice) and index == everything for index in batch_indices
-        ):
+        if self.given.operator.batch_shape and not takes_all(batch_indices):
             # The solver is shared by the whole batch, and cannot be indexed.
             rest = self._getitem(row_index, col_index, *[everything] * len(batch_indices))
             return DenseLinearOperator(rest.to_dense()[batch_indices])

@@ -17,7 +17,7 @@ from .conjugate_gradients import Breakdown, Map, Solution, Unconverged, conjugat
 from .costs import costs
 from .direct import indefinite, require_finite
 from .preconditioner import Preconditioner
-from .signal import Signal
+from .signal import Signal, widened
 
 SOLVE_TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-8}
 """The error of a solution in the matrix's own norm, relative."""
@@ -58,7 +58,7 @@ class Iterative:
 
     @cached_property
     def _wide_signal(self) -> Signal:
-        return self.signal if self.signal.dtype == torch.float64 else self.signal.double()
+        return widened(self.signal)
 
     @cached_property
     def preconditioner(self) -> Preconditioner:

@@ -1,7 +1,12 @@
 """What the solvers may ask of a covariance, beyond the methods of any LinearOperator."""
 
+import torch
 from linear_operator import LinearOperator
 from torch import Tensor
+
+
+def widened(operator: LinearOperator) -> LinearOperator:
+    return operator if operator.dtype == torch.float64 else operator.type(torch.float64)
 
 
 class Signal(LinearOperator):
