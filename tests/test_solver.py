@@ -9,6 +9,7 @@ from linear_operator.operators import DiagLinearOperator
 import torchkernels as tk
 from torchkernels.operators.kernel import KernelOperator
 from torchkernels.solvers.iterative import Iterative
+from torchkernels.solvers.local import LocalVariances
 from torchkernels.solvers.neighbours import earlier_neighbours
 from torchkernels.solvers.system import System
 from torchkernels.testing import relative_error
@@ -17,6 +18,7 @@ PROBLEMS = {
     "just past 800": (801, 2, 0.3, 1e-3),
     "spatial": (2500, 2, 0.02, 3e-3),
     "smooth": (2000, 8, 2.0, 1e-3),
+    "scattered": (2600, 7, 0.6, 3e-3),
     "time series": (2200, 1, 0.002, 1e-2),
     "nearly singular": (1200, 3, 3.0, 1e-6),
 }
@@ -58,7 +60,7 @@ def test_loss_and_predictions(name, limit, device):
         assert (variance / expected_variance - 1).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("name", ["spatial", "smooth"])
+@pytest.mark.parametrize("name", ["spatial", "smooth", "scattered"])
 def test_gradients_are_unbiased(name, device):
     ours, exact, _ = problem(name, device)
     with gps.cholesky():
@@ -86,13 +88,40 @@ def test_training_ends_where_cholesky_training_does():
     assert relative_error(held_out(gps.iterative), held_out(gps.cholesky)) < 0.01
 
 
-def test_neighbours_cut_the_iterations_on_spatial_data(monkeypatch):
-    x = torch.rand(6000, 2)
+@pytest.mark.parametrize(("num_dims", "lengthscale"), [(2, 0.03), (6, 0.4)])
+def test_neighbours_cut_the_iterations(num_dims, lengthscale, monkeypatch):
+    gp = model(tk, torch.rand(4000, num_dims), torch.randn(4000), lengthscale, 3e-3)
     products, multiply = [], Iterative._whitened_multiply
     monkeypatch.setattr(Iterative, "_whitened_multiply", lambda *args: products.append(1) or multiply(*args))
+
+    def count():
+        products.clear()
+        # This budget holds both preconditioners to the same rank.
+        with gps.iterative(), tk.settings.memory_budget(2**24):
+            gps.loss(gp)
+        return len(products)
+
+    with_neighbours = count()
+    monkeypatch.setattr(KernelOperator, "positions", lambda _: None)
+    assert 0 < with_neighbours < count() / 2
+
+
+@pytest.mark.parametrize(("lengthscale", "all_local"), [(0.02, True), (0.15, False)])
+def test_variances_from_near_observations(lengthscale, all_local, device, monkeypatch):
+    # Test points lie among the data, in a hole in it, on top of an observation, and far outside.
+    x = torch.rand(2600, 2, device=device)
+    x = x[(x - 0.5).norm(dim=1) > 0.15]
+    test_x = torch.cat([torch.rand(56, 2, device=device), x[:2], x[:2] + 50]).view(3, 20, 2)
+    y = (9 * x).sin().sum(1)
+    with gps.cholesky():
+        _, expected = gps.predict(model(gpytorch.kernels, x, y, lengthscale, 1e-2).double(), test_x.double())
+    found, explained = [], LocalVariances.explained
+    monkeypatch.setattr(LocalVariances, "_seconds", lambda self, count, _: 0 if count == 128 else torch.inf)
+    monkeypatch.setattr(LocalVariances, "explained", lambda *args: found.append(explained(*args)) or found[-1].clone())
     with gps.iterative():
-        gps.loss(model(tk, x, torch.randn(6000), 0.03, 3e-3))
-    assert 0 < len(products) < 40
+        _, variance = gps.predict(model(tk, x, y, lengthscale, 1e-2), test_x)
+    assert found[0].isfinite().any() and found[0].isfinite().all() == all_local
+    assert (variance / expected - 1).abs().max() < 0.005
 
 
 @pytest.mark.parametrize("num_dims", [1, 2, 3])

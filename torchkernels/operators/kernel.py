@@ -207,6 +207,9 @@ class KernelOperator(ExactOperator):
     def density(self) -> float:
         return 1.0 if self._is_small() else self._engine(self._flat()).density
 
+    def num_axes(self) -> int:
+        return sum(term.size for term in self.formula.terms)
+
     def mul(self, other: Any) -> LinearOperator:
         if isinstance(other, int | float):
             return self._mul_constant(self.parameters.new_tensor(other))

@@ -77,15 +77,15 @@ class PosteriorOperator(ExactOperator):
     @eager
     def _diagonal(self) -> Tensor:
         prior, system = widened(self.prior)._diagonal(), self.given.system
-        system.expect(prior.numel())
         blocks = [self._blocks(side) for side in self.sides]
 
         def explained(part: slice, left: LinearOperator, right: LinearOperator) -> Tensor:
-            columns = left.to_dense().mT
+            columns, upcoming = left.to_dense().mT, prior[..., part.start :].numel()
             iterated_gradient = columns.requires_grad and not system.is_direct
             if left is not right or iterated_gradient or self._tracks_training_data():
+                system.expect(upcoming)
                 return (right.to_dense().mT * self._solve_for(columns)).sum(-2)
-            return system.explained(columns, prior[..., part].detach(), self.given.residual_tolerance)
+            return system.explained(columns, prior[..., part].detach(), self.given.residual_tolerance, upcoming)
 
         pieces = [explained(part, left, right) for (part, left), (_, right) in zip(blocks[0], blocks[-1], strict=True)]
         return (prior - torch.cat(pieces, -1)).to(self.dtype)

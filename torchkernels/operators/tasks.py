@@ -237,6 +237,7 @@ class _RotatedSystem(System):
         half = super().half_solve(_rotate(self.basis, rhs)) if self.factor is not None else None
         return None if half is None else half.flatten(-3, -2)
 
-    def explained(self, rhs: Tensor, prior: Tensor, residual_tolerance: float) -> Tensor:
+    def explained(self, rhs: Tensor, prior: Tensor, residual_tolerance: float, upcoming: int) -> Tensor:
+        self.expect(upcoming)
         half = self.half_solve(rhs)
         return (rhs * self.solve(rhs, residual_tolerance)).sum(-2) if half is None else half.square().sum(-2)

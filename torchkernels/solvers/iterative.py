@@ -28,6 +28,7 @@ PROBES = 15
 _MAX_EXPECTED_PROBES = 256
 _MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
 _DEFAULT_ITERATIONS = 1000
+_CHECK_ITERATIONS = 3  # A float64 product takes about as long as this many.
 
 Result = TypeVar("Result")
 
@@ -54,10 +55,12 @@ class Iterative:
 
     def __init__(self, signal: Signal, noise: Tensor) -> None:
         self.signal, self.noise, self.size = signal, noise.detach().double(), len(noise)
+        self.seconds_spent = 0.0
+        """By the estimates in `costs`, which unlike a clock give every rank and every run the same decisions."""
         self.generator = sharing.generator(settings.process_group.value(), noise.device)
 
     @cached_property
-    def _wide_signal(self) -> Signal:
+    def wide_signal(self) -> Signal:
         return widened(self.signal)
 
     @cached_property
@@ -65,14 +68,11 @@ class Iterative:
         return self._escalating(lambda: Preconditioner(self.signal, self.noise, self.generator))
 
     def seconds(self, columns: int) -> float:
-        """The expected time of a solve."""
-        return self.preconditioner.expected_iterations * self._iteration_seconds(columns)
+        """The expected time of a solve, with its check in float64."""
+        return (self.preconditioner.expected_iterations + _CHECK_ITERATIONS) * self._iteration_seconds(columns)
 
     def _iteration_seconds(self, columns: int) -> float:
-        seconds = costs(self.noise.device).iteration_seconds(
-            self.size, self.signal.density(), len(self.preconditioner.factor), columns
-        )
-        return seconds * self.signal.dtype.itemsize / 4
+        return costs(self.noise.device).iteration_seconds(self.signal, len(self.preconditioner.factor), columns)
 
     def _escalating(self, attempt: Callable[[], Result]) -> Result:
         try:
@@ -80,7 +80,7 @@ class Iterative:
         except Breakdown:
             if self.signal.dtype == torch.float64:
                 raise indefinite("even in float64, the iterative solver met negative curvature or stalled") from None
-        self.signal = self._wide_signal
+        self.signal = self.wide_signal
         self.__dict__.pop("preconditioner", None)
         return self._escalating(attempt)
 
@@ -99,7 +99,7 @@ class Iterative:
             raise TooSlow
         limit, impatient = int(min(cap, 10 + 2 * affordable)), affordable < math.inf
         try:
-            return conjugate_gradients(
+            found = conjugate_gradients(
                 self._whitened_multiply, self.preconditioner.solve, whitened, goal, limit, impatient
             )
         except Unconverged:
@@ -109,9 +109,21 @@ class Iterative:
                 f"Conjugate gradients did not converge in {cap} iterations on {self.size:,} points. Raise "
                 "gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the noise's lower bound."
             ) from None
+        self.seconds_spent += (len(found.steps) + _CHECK_ITERATIONS) * self._iteration_seconds(whitened.shape[1])
+        return found
 
     def _error(self, whitened_residual: Tensor) -> Tensor:
         return vecdot(whitened_residual, self.preconditioner.solve(whitened_residual), dim=0)
+
+    def judge(
+        self, rhs: Tensor, solution: Tensor, residual: Tensor, residual_tolerance: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The estimate of diag(bᵀA⁻¹b), its error, and the squared residual over what the tolerance allows."""
+        energy, error = (
+            vecdot(solution, rhs + residual, dim=0),
+            self._error(self.preconditioner.whitening.apply(residual)),
+        )
+        return energy, error, (residual.square().sum(0) / (rhs.square().sum(0) * residual_tolerance**2)).nan_to_num(0)
 
     def solve(self, rhs: Tensor, goal: Map, residual_tolerance: float, allowance: float) -> tuple[Tensor, Tensor]:
         """x and the estimate of diag(bᵀA⁻¹b), whose error is at most `goal` of it, as a float64 product confirms.
@@ -124,8 +136,7 @@ class Iterative:
     def _refine(self, rhs: Tensor, goal: Map, residual_tolerance: float, allowance: float) -> tuple[Tensor, Tensor]:
         whitening = self.preconditioner.whitening
         solution, residual, energy = torch.zeros_like(rhs), rhs, rhs.new_zeros(rhs.shape[1])
-        allowed_residual, previous = rhs.square().sum(0) * residual_tolerance**2, math.inf
-        ceiling = torch.full_like(energy, math.inf)
+        previous, ceiling = math.inf, torch.full_like(energy, math.inf)
 
         def remaining_goal(gain: Tensor) -> Tensor:
             return goal(energy + gain).minimum(ceiling) / 2
@@ -133,9 +144,8 @@ class Iterative:
         while True:
             found = self._iterate(whitening.apply(residual), remaining_goal, allowance)
             solution += whitening.apply_transposed(found.vectors)
-            residual = rhs - self._multiply(solution, self._wide_signal)
-            energy, error = vecdot(solution, rhs + residual, dim=0), self._error(whitening.apply(residual))
-            plain_excess = (residual.square().sum(0) / allowed_residual).nan_to_num(0)
+            residual = rhs - self._multiply(solution, self.wide_signal)
+            energy, error, plain_excess = self.judge(rhs, solution, residual, residual_tolerance)
             excess = float((error / goal(energy).abs()).nan_to_num(0).maximum(plain_excess).max())
             if excess <= 1:
                 return solution, energy

@@ -6,95 +6,53 @@ never inverted. Everything is float64, since Woodbury's formula cancels as many 
 """
 
 import math
-import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from .. import memory
-from ..backends.blocked import block_elements
 from .conjugate_gradients import Breakdown
 from .costs import costs
 from .direct import require_finite
-from .neighbours import earlier_neighbours
 from .signal import Signal
+from .whitening import Diagonal, Neighbourhood, Vecchia, vecchia
 
-NEIGHBOURS = 31
+_SPATIAL, _SCATTERED = Neighbourhood(31, 0.0), Neighbourhood(7, 0.4)
 _TYPICAL_COLUMNS = 16
 _BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the time that the iterations are expected to.
 _SMALL_REMAINDER = 0.25  # Relative to the noise.
 _ROUGH = 100  # In one or two dimensions, neighbours alone do best if a first block leaves this remainder.
 _MAX_SPATIAL_AXES = 4
-_SPATIAL_ITERATIONS = 15
+_MAX_SEARCHED_AXES = 64
 
 
-class _Diagonal:
-    def __init__(self, variances: Tensor) -> None:
-        self.diagonal = variances.rsqrt()
+class _Plan(NamedTuple):
+    """How to whiten what a low-rank factor leaves. The figures are fits to real and synthetic data sets."""
 
-    def apply(self, vectors: Tensor) -> Tensor:
-        return vectors * self.diagonal[:, None]
-
-    apply_transposed = apply
-
-    def whiten_rows(self, factor: Tensor) -> None:
-        factor.mul_(self.diagonal)
-
-
-class _Sparse:
-    """A square matrix whose row i holds `values` in `columns`, from `starts[i]` to `starts[i + 1]`."""
-
-    def __init__(self, starts: Tensor, columns: Tensor, values: Tensor) -> None:
-        self.parts, self.size = (starts.int(), columns.int(), values), len(starts) - 1
-
-    def __call__(self, vectors: Tensor) -> Tensor:
-        starts, columns, values = self.parts
-        if vectors.is_cuda:
-            # Unlike cuSPARSE's product, this adds in a fixed order.
-            return embedding_bag(columns, vectors.contiguous(), starts[:-1], mode="sum", per_sample_weights=values)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # "CSR support is in beta"
-            return (
-                torch.sparse_csr_tensor(*self.parts, (self.size, self.size), check_invariants=False)
-                @ vectors.contiguous()
-            )
-
-
-class _Vecchia:
-    """Row i of U holds `weights[i]` in columns `index[i]`, the last of which is i."""
-
-    def __init__(self, index: Tensor, weights: Tensor) -> None:
-        (size, width), self.diagonal = index.shape, weights[:, -1]
-        points = torch.arange(size + 1, dtype=torch.int32, device=index.device)
-        self.apply = _Sparse(points * width, index.flatten(), weights.flatten())
-        columns, order = index.flatten().int().sort(stable=True)
-        self.apply_transposed = _Sparse(torch.searchsorted(columns, points), order // width, weights.flatten()[order])
-
-    def whiten_rows(self, factor: Tensor) -> None:
-        for block in factor.split(64) if len(factor) else ():
-            block.copy_(self.apply(block.mT).mT)
+    neighbourhood: Neighbourhood | None
+    iterations: float
+    spread: float
+    """Roughly, the standard deviation of the logarithms of the preconditioned matrix's eigenvalues."""
 
 
 class Preconditioner:
     def __init__(self, signal: Signal, noise: Tensor, generator: torch.Generator | None) -> None:
-        self.generator, self.size = generator, len(noise)
+        self.generator, self.size, self.cost = generator, len(noise), costs(noise.device)
         variances = signal.diagonal().double()
         require_finite(covariance=variances, noise=noise)
         # Rounding in the signal's entries acts as noise of about this size.
         jitter = variances.abs() * max(30 * torch.finfo(signal.dtype).eps, 1e-12) + 1e-100
         noise = noise.maximum(jitter)
-        positions = _spatial(signal.positions())
-        factor, remainder = self._low_rank(
-            signal, variances, noise, jitter, 0 if positions is None else positions.shape[1]
-        )
+        positions = _spread_axes(signal.positions())
+        factor, plan = self._low_rank(signal, variances, noise, jitter, 0 if positions is None else positions.shape[1])
 
-        self.expected_iterations = _iterations(remainder)
-        self.expected_spread = min(1.4, 0.55 * math.log1p(remainder))
-        """Roughly, the standard deviation of the logarithms of the preconditioned matrix's eigenvalues."""
-        self.whitening: _Diagonal | _Vecchia = _Diagonal(noise)
-        if positions is not None and remainder > _SMALL_REMAINDER:
-            self.whitening = self._vecchia(signal, positions, factor, noise + jitter)
-            self.expected_iterations, self.expected_spread = _SPATIAL_ITERATIONS, 0.2
+        self.expected_iterations, self.expected_spread = plan.iterations, plan.spread
+        self.whitening: Diagonal | Vecchia = Diagonal(noise)
+        if positions is not None and plan.neighbourhood:
+            positions = positions if plan.neighbourhood is _SPATIAL else _principal_components(positions)
+            order = torch.randperm(self.size, generator=generator, device=noise.device)
+            self.whitening = vecchia(signal, factor, noise + jitter, positions, order, plan.neighbourhood)
         self.whitening.whiten_rows(factor)
         self.factor = factor
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
@@ -117,23 +75,42 @@ class Preconditioner:
         signs = self.factor.new_empty(self.size + len(self.factor), count).bernoulli_(generator=self.generator) * 2 - 1
         return signs[: self.size] + (signs[self.size :].mT @ self.factor).mT
 
+    def _plan(self, rank: int, remainder: float, gain: float, axes: int, iteration_seconds: float) -> _Plan:
+        """`remainder` is the mean variance that is left and `gain` the total that a pivot takes, relative to noise."""
+        plain = _Plan(None, 5 + 10 * math.sqrt(remainder), min(1.4, 0.55 * math.log1p(remainder)))
+        if not axes or remainder <= _SMALL_REMAINDER:
+            return plain
+        if axes <= _MAX_SPATIAL_AXES:
+            return _Plan(_SPATIAL, 15, 0.2)
+        # About this many points are still correlated with each.
+        crowd = gain / (1 + remainder)
+        iterations = min(4 + 1.8 * crowd, 5 + 4 * math.sqrt(remainder))
+        setup = self.cost.search_seconds(self.size) + self.cost.conditioning_seconds(self.size, rank, _SCATTERED.size)
+        if setup > (plain.iterations - iterations) * iteration_seconds:
+            return plain
+        return _Plan(_SCATTERED, iterations, min(0.3 * math.log1p(crowd), plain.spread))
+
     def _low_rank(
-        self, signal: Signal, variances: Tensor, noise: Tensor, jitter: Tensor, spatial_axes: int
-    ) -> tuple[Tensor, float]:
-        """F with FᵀF ≈ signal, and the mean variance that it leaves, relative to the noise."""
-        cost, size = costs(noise.device), self.size
+        self, signal: Signal, variances: Tensor, noise: Tensor, jitter: Tensor, axes: int
+    ) -> tuple[Tensor, _Plan]:
+        """F with FᵀF ≈ signal, and the plan for the rest."""
+        cost, size = self.cost, self.size
         limit = min(memory.budget(noise.device) // 2 // (8 * size), size)
         factor, residual = noise.new_empty(0, size), variances.clamp_min(0)
-        total = remainder = float((residual / noise).mean())
-        while (rank := len(factor)) < limit and remainder > _SMALL_REMAINDER:
+        remainder, gain = float((residual / noise).mean()), math.inf
+        while True:
+            rank = len(factor)
+            iteration_seconds = cost.iteration_seconds(signal, rank, _TYPICAL_COLUMNS)
+            plan = self._plan(rank, remainder, gain, axes, iteration_seconds)
             count = min(max(cost.pivots, rank // 2), limit - rank)
-            building, iterations = 3 * size * (rank + count) ** 2 * cost.flop, _iterations(remainder)
-            if spatial_axes:
-                building += cost.conditioning_seconds(size, rank + count, NEIGHBOURS)
-                iterations = _SPATIAL_ITERATIONS / 2  # What a higher rank could save at best.
-            iterating = iterations * cost.iteration_seconds(size, signal.density(), rank, _TYPICAL_COLUMNS)
-            if (rank or spatial_axes) and building > _BUILDING_SHARE * iterating:
-                break
+            building, iterating = 3 * size * (rank + count) ** 2 * cost.flop, plan.iterations * iteration_seconds
+            if plan.neighbourhood:
+                building += cost.conditioning_seconds(size, rank + count, plan.neighbourhood.size)
+            if plan.neighbourhood is _SPATIAL:
+                iterating /= 2  # What a higher rank could save at best.
+            costly = (rank or plan.neighbourhood is _SPATIAL) and building > _BUILDING_SHARE * iterating
+            if not count or costly or remainder <= _SMALL_REMAINDER:
+                return factor, plan
             # Sampling without replacement, in proportion to the variance that is left.
             pivots = (
                 (residual / noise / torch.empty_like(noise).exponential_(generator=self.generator)).topk(count).indices
@@ -145,52 +122,26 @@ class Preconditioner:
                 if torch.linalg.cholesky_ex(corner + torch.diag(noise[pivots])).info:
                     require_finite(covariance=block)
                     raise Breakdown
-                break
+                return factor, plan
             block = torch.linalg.solve_triangular(root.mT, block.mT, upper=True, left=False).mT
-            factor, residual = (
-                torch.cat([factor, block]),
-                (residual - torch.linalg.vector_norm(block, dim=0).square()).clamp_min(0),
-            )
-            remainder = float((residual / noise).mean())
-            if 0 < spatial_axes <= 2 and not rank and remainder > _ROUGH:
-                return factor[:0].clone(), total
-        return factor, remainder
-
-    def _vecchia(self, signal: Signal, positions: Tensor, factor: Tensor, noise: Tensor) -> _Vecchia:
-        order = torch.randperm(self.size, generator=self.generator, device=noise.device)
-        index = torch.empty(self.size, NEIGHBOURS + 1, dtype=torch.long, device=noise.device)
-        index[order] = torch.cat([order[earlier_neighbours(positions[order], NEIGHBOURS)], order[:, None]], 1)
-        last = noise.new_zeros(NEIGHBOURS + 1, 1)
-        last[-1] = 1
-        features = factor.mT.contiguous()
-        weights, failures = [], []
-        for group in index.split(
-            2 * block_elements(noise.device) // ((NEIGHBOURS + 1) * (NEIGHBOURS + 1 + len(factor)))
-        ):
-            local = features[group]
-            matrices = torch.baddbmm(signal.submatrices(group).double(), local, local.mT, alpha=-1)
-            # A point that fills a gap among its own neighbours is cut loose, and gets weight 0.
-            real = group != group[:, -1:]
-            real[:, -1] = True
-            matrices *= real.unsqueeze(-1) & real.unsqueeze(-2)
-            matrices.diagonal(dim1=-2, dim2=-1).add_(noise[group])
-            root, failed = torch.linalg.cholesky_ex(matrices)
-            weights.append(torch.linalg.solve_triangular(root.mT, last, upper=True).squeeze(-1))
-            failures.append(failed)
-        if torch.cat(failures).any():
-            raise Breakdown
-        return _Vecchia(index, torch.cat(weights))
+            factor = torch.cat([factor, block])
+            residual = (residual - torch.linalg.vector_norm(block, dim=0).square()).clamp_min(0)
+            latest = block[-max(1, count // 4) :].square().mean(0)
+            remainder, share = (torch.stack([residual, latest]) / noise).mean(1).tolist()
+            gain = share * size
+            if 0 < axes <= 2 and not rank and remainder > _ROUGH:
+                return factor[:0].clone(), plan
 
 
-def _iterations(remainder: float) -> float:
-    """A fit to the iterations that real data sets take."""
-    return 5 + 10 * math.sqrt(remainder)
-
-
-def _spatial(positions: Tensor | None) -> Tensor | None:
-    """The axes along which the points spread, if they are few enough for near neighbours to tell much."""
-    if positions is None or len(positions) <= 2 * NEIGHBOURS:
+def _spread_axes(positions: Tensor | None) -> Tensor | None:
+    """The axes along which the points spread."""
+    if positions is None or len(positions) <= 2 * _SPATIAL.size or not positions.shape[1]:
         return None
-    spreads = positions.std(0)
-    positions = positions[:, spreads > 0.05 * spreads.max()]
-    return positions if 0 < positions.shape[1] <= _MAX_SPATIAL_AXES else None
+    spreads, axes = positions.std(0).topk(min(positions.shape[1], _MAX_SEARCHED_AXES))
+    count = int((spreads > 0.05 * spreads[0]).sum())
+    return positions[:, axes[:count]] if count else None
+
+
+def _principal_components(positions: Tensor) -> Tensor:
+    """The search for neighbours sorts along three axes, which should hold as much of the spread as three can."""
+    return positions @ torch.linalg.eigh((positions.mT @ positions).cpu()).eigenvectors.to(positions.device)

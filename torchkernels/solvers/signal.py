@@ -31,6 +31,10 @@ class Signal(LinearOperator):
         """The fraction of the entries that a product visits."""
         return 1.0
 
+    def num_axes(self) -> int:
+        """How many coordinates an entry takes to evaluate."""
+        return 0
+
     def can_iterate(self) -> bool:
         """Whether products are cheap enough for conjugate gradients."""
         return True

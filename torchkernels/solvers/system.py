@@ -17,10 +17,11 @@ from . import direct
 from .conjugate_gradients import Map
 from .costs import costs
 from .iterative import SOLVE_TOLERANCE, Estimate, Iterative, TooSlow
+from .local import LocalVariances, variance_goal
 from .signal import Signal
 
-VARIANCE_TOLERANCE = 2e-3
 _STOCK_CHOLESKY_SIZE = 800
+_ITERATIVE_STATE = ("_solvers", "_local")
 _TRAINING_COPIES = 4  # The matrix, its factor, its inverse and its gradient.
 
 
@@ -133,10 +134,6 @@ class _Estimated(torch.autograd.Function):
         return None, None, (left * right).sum(1), 2 * weighted, *in_signal
 
 
-def _variance_goal(prior: Tensor, explained: Tensor) -> Tensor:
-    return VARIANCE_TOLERANCE * (prior - explained).maximum(1e-10 * prior)
-
-
 class System:
     """Solves with A = signal + diag(noise), in float64. Results depend on no parameter of A in autograd's eyes."""
 
@@ -150,7 +147,7 @@ class System:
         wanted = _wants_cholesky(signal, linear_settings.fast_computations.solves.on(), 2 * cost.direct_size)
         fits = _fits(signal, count)
         # Iterating goes on until it has taken as long as factorising would have.
-        self.allowance = size**2 * (size * cost.flop / 3 + 20 * cost.byte) if fits and wanted is None else math.inf
+        self.allowance = cost.cholesky_seconds(size) if fits and wanted is None else math.inf
         if wanted and fits and not self.woodbury:
             self._factorise()
 
@@ -160,15 +157,22 @@ class System:
         return self.factor is not None or self.woodbury is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_solvers"}
+        return {name: value for name, value in vars(self).items() if name not in _ITERATIVE_STATE}
 
     @cached_property
     def _solvers(self) -> list[Iterative]:
         return [Iterative(*element) for element in _elements(self.signal, self.noise)]
 
+    @cached_property
+    def _local(self) -> LocalVariances:
+        # A neighbourhood's matrix, its sum with the noise and its factor take 32 bytes an entry.
+        most = min(self.signal.size(-1) // 4, math.isqrt(memory.budget(self.signal.device) // 32))
+        return LocalVariances(self._solvers[0], most)
+
     @torch.no_grad()
     def _factorise(self) -> None:
-        self.__dict__.pop("_solvers", None)
+        for name in _ITERATIVE_STATE:
+            self.__dict__.pop(name, None)
         size = self.signal.size(-1)
         matrix = (
             self.signal.type(torch.float64).to_dense().reshape(math.prod(self.batch_shape), size, size).contiguous()
@@ -180,22 +184,26 @@ class System:
         self, columns: Tensor, goals: list[Map], residual_tolerance: float
     ) -> list[tuple[Tensor, Tensor]] | None:
         """None if it factorised instead."""
+        allowance = self._time_left(columns.shape[-1])
         try:
-            results = [
-                solver.solve(rhs, goal, residual_tolerance, self.allowance)
+            return [
+                solver.solve(rhs, goal, residual_tolerance, allowance)
                 for solver, rhs, goal in zip(self._solvers, columns, goals, strict=True)
             ]
         except TooSlow:
             self._factorise()
             return None
-        self.allowance -= self._solvers[0].seconds(columns.shape[-1])
-        return results
+
+    def _time_left(self, columns: int) -> float:
+        """What solving for `columns` by Cholesky would take, less the time already spent on iterating."""
+        substituting = columns * self.signal.size(-1) ** 2 * costs(self.signal.device).large_flop
+        return self.allowance + substituting - self._solvers[0].seconds_spent
 
     def expect(self, columns: int) -> None:
         """Announces solves with this many columns in all, which may make it worth factorising first."""
         if not self.is_direct and self.allowance < math.inf:
             with torch.no_grad():
-                if self._solvers[0].seconds(columns) > self.allowance:
+                if self._solvers[0].seconds(columns) > self._time_left(columns):
                     self._factorise()
 
     def solve(self, rhs: Tensor, residual_tolerance: float, dtype: torch.dtype | None = None) -> Tensor:
@@ -217,14 +225,33 @@ class System:
         columns, restore = as_columns(rhs.double(), self.batch_shape)
         return restore(direct.half_solve(self.factor, columns))
 
-    def explained(self, rhs: Tensor, prior: Tensor, residual_tolerance: float) -> Tensor:
-        """diag(rhsᵀ A⁻¹ rhs), accurate relative to what it leaves of the variances `prior`."""
+    def explained(self, rhs: Tensor, prior: Tensor, residual_tolerance: float, upcoming: int) -> Tensor:
+        """diag(rhsᵀ A⁻¹ rhs), accurate relative to what it leaves of the variances `prior`.
+
+        `upcoming` counts these columns and those that later calls will bring.
+        """
         if self.woodbury:
             return self.woodbury.terms(rhs).quadratic
+        if self.factor is not None or self.batch_shape or not prior.numel():
+            return self._explained_by_all(rhs, prior, residual_tolerance, upcoming)
+        columns, priors = rhs.double().mT.flatten(0, -2).mT, prior.flatten()
+        with torch.no_grad():
+            otherwise = min(self._time_left(upcoming) / upcoming, self._solvers[0].seconds(len(priors)) / len(priors))
+            explained = self._local.explained(columns, priors, residual_tolerance, otherwise / 2)
+        rest = explained.isnan().nonzero()[:, 0]
+        if len(rest) == len(priors):
+            return self._explained_by_all(rhs, prior, residual_tolerance, upcoming)
+        if len(rest):
+            upcoming = upcoming * len(rest) // len(priors)
+            explained[rest] = self._explained_by_all(columns[:, rest], priors[rest], residual_tolerance, upcoming)
+        return explained.view_as(prior)
+
+    def _explained_by_all(self, rhs: Tensor, prior: Tensor, residual_tolerance: float, upcoming: int) -> Tensor:
+        self.expect(upcoming)
         if self.factor is None:
             columns, restore = as_columns(rhs.double(), self.batch_shape)
             priors = as_columns(prior.unsqueeze(-2).expand(*rhs.shape[:-2], 1, -1), self.batch_shape)[0]
-            goals: list[Map] = [partial(_variance_goal, row[0]) for row in priors]
+            goals: list[Map] = [partial(variance_goal, row[0]) for row in priors]
             if results := self._iterate(columns, goals, residual_tolerance):
                 return restore(torch.stack([energy for _, energy in results]).unsqueeze(1)).squeeze(-2)
         return self.half_solve(rhs).square().sum(-2)  # type: ignore[union-attr]
