@@ -1,6 +1,5 @@
 """Evaluates expressions on torch tensors, differentiably to any order, by the derivatives that the tile loops use."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,11 +31,15 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def recording(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def run(program: Program, parameters: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
     """The roots' values. `parameters[..., i]` broadcasts against each of `values`."""
-    recording = torch.is_grad_enabled() and (parameters.requires_grad or any(value.requires_grad for value in values))
-    function = _Elementwise.apply if recording or transforms_active() else _Elementwise.forward
-    return function(program, parameters, *values)
+    if transforms_active():
+        return _Transformable.apply(program, parameters, *values)
+    return (_Elementwise.apply if recording(parameters, *values) else _compute)(program, parameters, *values)
 
 
 def _lookup(start: int, size: int, parameters: Tensor, piece: Tensor) -> Tensor:
@@ -71,33 +74,36 @@ def _compile(
     return tensors, steps, [slot[root] for root in roots]
 
 
+def _compute(program: Program, parameters: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    constants, steps, results = _compile(program, parameters.dtype, parameters.device)
+    values = [*constants, parameters, *inputs]
+    given = len(values)
+    for function, arguments, finished in steps:
+        values.append(function(*[values[index] for index in arguments]))
+        for index in finished:
+            values[index] = None
+    outputs = [
+        values[index].expand(parameters.shape[:-1]) if root.uniform else values[index]
+        for index, root in zip(results, program.roots, strict=True)
+    ]
+    # Autograd wants fresh outputs, not inputs, views of them or repeats.
+    return tuple(
+        output.clone() if index < given or index in results[:place] or root.uniform else output
+        for place, (output, index, root) in enumerate(zip(outputs, results, program.roots, strict=True))
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
+    ctx.program = inputs[0]
+    ctx.save_for_backward(*inputs[1:])
+    ctx.save_for_forward(*inputs[1:])
+
+
 class _Elementwise(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(program: Program, parameters: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        constants, steps, results = _compile(program, parameters.dtype, parameters.device)
-        values = [*constants, parameters, *inputs]
-        given = len(values)
-        for function, arguments, finished in steps:
-            values.append(function(*[values[index] for index in arguments]))
-            for index in finished:
-                values[index] = None
-        outputs = [
-            values[index].expand(parameters.shape[:-1]) if root.uniform else values[index]
-            for index, root in zip(results, program.roots, strict=True)
-        ]
-        # Autograd wants fresh outputs, not inputs, views of them or repeats.
-        return tuple(
-            output.clone() if index < given or index in results[:place] or root.uniform else output
-            for place, (output, index, root) in enumerate(zip(outputs, results, program.roots, strict=True))
-        )
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.program = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        _save(ctx, inputs)
+        return _compute(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
@@ -111,7 +117,7 @@ class _Elementwise(torch.autograd.Function):
         in_parameters = None
         if slopes:
             sums = torch.stack([_sum_to(slope, parameters.shape[:-1]) for slope in slopes.values()], -1)
-            index = _indices(tuple(target.data for target in slopes), sums.device)
+            index = indices_on(tuple(target.data for target in slopes), sums.device)
             in_parameters = sums.new_zeros(parameters.shape).index_add(-1, index, sums)
         return None, in_parameters, *in_inputs
 
@@ -124,14 +130,18 @@ class _Elementwise(torch.autograd.Function):
         return run(program, parameters, *inputs, *tangents)
 
 
-# Function.apply works out this signature on every call unless it is stored.
-_Elementwise.forward.__signature__ = inspect.signature(_Elementwise.forward)  # type: ignore[attr-defined]
+class _Transformable(_Elementwise):
+    """The same in the form that `torch.func` needs, which takes twice as long to call."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(_compute)  # type: ignore[assignment]
+    setup_context = staticmethod(_save)
 
 
 @lru_cache(maxsize=1024)
-def _indices(indices: tuple[int, ...], device: torch.device) -> Tensor:
+def indices_on(indices: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        return torch.tensor(indices, device=device)
+        return torch.tensor(indices, dtype=torch.long, device=device)
 
 
 def _sum_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:

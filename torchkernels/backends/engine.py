@@ -67,8 +67,8 @@ class Engine:
         points = [rows] if columns is None else [rows, columns]
         if rows.dtype != self.dtype and all(self._survives_rounding(parameters, side) for side in points):
             points = [side.to(self.dtype) for side in points]
-        points = [side.detach() for side in points]
-        self.tiles = backend(formula, parameters.detach().to(points[0].dtype), points[0], points[-1])
+        points = [side.detach().contiguous() for side in points]
+        self.tiles = backend(formula, parameters.detach().to(points[0].dtype).contiguous(), points[0], points[-1])
 
     def _survives_rounding(self, parameters: Tensor, points: Tensor) -> bool:
         errors = (points - points.to(self.dtype)).abs().amax(1)

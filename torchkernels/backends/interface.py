@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formula.terms import Formula
+from .elementwise import indices_on
 
 TILE = 64
 """Points per tile: the unit in which work is sorted, skipped and shared."""
@@ -106,13 +107,15 @@ class CompiledTiles(Tiles):
         return self._transposed._transposed_dense()
 
     def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+        if not (in_rows or self.formula.learnable):
+            return torch.zeros_like(self.parameters), None
         by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
         if by_rows and not in_rows and self.shape[2] >= TILE:
             return self._transposed.gradient(cotangent.transposed(), in_rows)
         sums, learnable = self._row_gradients(cotangent, in_rows), self.formula.learnable
         in_parameters = sums[..., : len(learnable)].sum(1)
         if len(learnable) < self.formula.num_parameters:
-            index = torch.tensor(learnable, device=sums.device)
+            index = indices_on(learnable, sums.device)
             in_parameters = torch.zeros_like(self.parameters).index_copy_(1, index, in_parameters)
         return in_parameters, sums[..., len(learnable) :] if in_rows else None
 

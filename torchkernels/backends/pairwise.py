@@ -10,10 +10,11 @@ from torch import Tensor
 from ..formula.graph import WEIGHT, ZERO, X, Y, quantity, substitute
 from ..formula.primitives import derivative
 from ..formula.terms import Formula, Term
-from .elementwise import Program, run, transforms_active
+from .elementwise import Program, recording, run, transforms_active
 
 # Up to this many differences, taking them all is quicker than the several steps of a Gram matrix.
-_DIRECT_DIFFERENCES = {"cpu": 2**14, "cuda": 2**24}
+_DIRECT_DIFFERENCES = {"cpu": 2**16, "cuda": 2**24}
+_LONG_ROW = 40  # From here on, torch is quicker with the columns innermost than with the axes.
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "product": torch.prod, "max": torch.amax}
 _GRAM_TOLERANCE = {torch.float32: 1e-7, torch.float64: 5e-13}
 
@@ -94,12 +95,12 @@ def _evaluate(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tenso
         if term.is_dot:
             quantities.append(exact_matmul(x * weight, y.mT) if outer else (x * weight * y).sum(-1))
             continue
-        value = _gram_distances(x, y, weight, formula.smooth) if outer and term.is_euclidean else None
-        if value is None:
-            if outer:
-                x, y, weight = x.unsqueeze(-2), y.unsqueeze(-3), weight.unsqueeze(-2)
-            value = _reduce(term, element, per_pair, x, y, weight, quantities)
-        quantities.append(value)
+        if outer and term.is_euclidean:
+            quantities.append(_all_squared_distances(x, y, weight, formula.smooth))
+            continue
+        if outer:
+            x, y, weight = x.unsqueeze(-2), y.unsqueeze(-3), weight.unsqueeze(-2)
+        quantities.append(_reduce(term, element, per_pair, x, y, weight, quantities))
     (result,) = run(profile, per_pair, *quantities)
     if formula.profile.uniform:
         shape = (
@@ -109,9 +110,17 @@ def _evaluate(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tenso
     return result
 
 
-def _squared_distances(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+def _squared_distances(x: Tensor, y: Tensor, weight: Tensor, axis: int = -1) -> Tensor:
     scaled = (x - y) * weight
-    return (scaled * scaled).sum(-1)
+    return (scaled * scaled).sum(axis)
+
+
+def _all_squared_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Tensor:
+    if (squared := _gram_distances(x, y, weight, smooth)) is not None:
+        return squared
+    if y.shape[-2] < _LONG_ROW:
+        return _squared_distances(x.unsqueeze(-2), y.unsqueeze(-3), weight.unsqueeze(-2))
+    return _squared_distances(x.mT.unsqueeze(-1), y.mT.contiguous().unsqueeze(-2), weight.mT.unsqueeze(-1), -3)
 
 
 def _reduce(
@@ -128,7 +137,8 @@ def _gram_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Tenso
     size = x.shape[-1]
     if size == 1 or x.numel() * y.shape[-2] <= _DIRECT_DIFFERENCES.get(x.device.type, math.inf) or transforms_active():
         return None
-    left, right = centred(x.detach(), None if y is x else y.detach(), weight.detach())
+    with torch.no_grad():
+        left, right = centred(x, None if y is x else y, weight)
     left_norms = torch.linalg.vecdot(left, left)
     right_norms = left_norms if y is x else torch.linalg.vecdot(right, right)
     reach = left_norms.max().item() * 2 if y is x else left_norms.max().item() + right_norms.max().item()
@@ -137,7 +147,9 @@ def _gram_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Tenso
     error, tolerance = (3 + size**0.5 / 2) * 2.0**-52 * reach, _GRAM_TOLERANCE[x.dtype]
     squared = (left @ right.mT).sub_(right_norms.unsqueeze(-2), alpha=0.5)
     squared = torch.add(left_norms.unsqueeze(-1), squared, alpha=-2, out=squared).to(x.dtype)
-    squared = _GramGradient.apply([torch.threshold_(squared, error, 0.0), left, right], x, y, weight)
+    torch.threshold_(squared, error, 0.0)
+    if recording(x, y, weight):
+        squared = _GramGradient.apply([squared, left, right], x, y, weight)
     if smooth and error < tolerance:
         return squared
     near = (squared.detach() <= error / tolerance).nonzero(as_tuple=True)

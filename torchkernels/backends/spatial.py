@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formula.terms import Formula
+from .elementwise import indices_on
 from .interface import TILE, Runs, ceil_div
 from .pairwise import entries
 
@@ -65,9 +66,9 @@ def in_tiles(values: Tensor) -> Tensor:
 
 def largest_value(formula: Formula, parameters: Tensor, gaps: Tensor) -> Tensor:
     """The largest |k| between points that are at least `gaps` apart along each axis."""
-    if formula.num_parameters > len(formula.learnable):
-        learnable = torch.tensor(formula.learnable, device=parameters.device)
-        parameters = parameters.index_copy(-1, learnable, parameters[..., learnable].abs())
+    if formula.has_tables:
+        scalars = indices_on(formula.scalars, parameters.device)
+        parameters = parameters.index_copy(-1, scalars, parameters[..., scalars].abs())
     else:
         parameters = parameters.abs()
     return entries(formula, parameters, gaps, gaps.new_zeros(gaps.shape[-1]))

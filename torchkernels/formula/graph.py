@@ -8,11 +8,14 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 _UNIFORM_LEAVES = ("constant", "parameter", "weight", "tiny")
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+# A kernel builds its expression anew on every call, as it may depend on any attribute. This makes that cheap.
+_remembered = lru_cache(maxsize=4096)
 
 
 class Expr:
@@ -58,6 +61,7 @@ class Expr:
 Operand = Expr | float
 
 
+@_remembered
 def _intern(op: str, args: tuple[Expr, ...], data: Any) -> Expr:
     key = (op, data, *map(id, args))
     with _interning:
@@ -119,6 +123,7 @@ def _product(a: Expr, b: Expr) -> Expr:
     return square(a) if a is b else node("mul", a, b)
 
 
+@_remembered
 def multiply(a: Expr, b: Expr) -> Expr:
     if a is ZERO or b is ZERO:
         return ZERO
@@ -126,6 +131,7 @@ def multiply(a: Expr, b: Expr) -> Expr:
     return _product(_product(a_uniform, b_uniform), _product(a_varying, b_varying))
 
 
+@_remembered
 def divide(a: Expr, b: Expr) -> Expr:
     if a is ZERO:
         return ZERO
@@ -152,6 +158,7 @@ def absolute(a: Expr) -> Expr:
     return a if a.op in ("abs", "sqrt", "square") else node("abs", a)
 
 
+@_remembered
 def power(base: Expr, exponent: Expr) -> Expr:
     if exponent.op == "constant" and exponent.data.is_integer():
         count = int(exponent.data)

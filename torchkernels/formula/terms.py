@@ -156,9 +156,18 @@ class Formula:
 
     @cached_property
     def learnable(self) -> tuple[int, ...]:
-        """The parameters that can have a gradient: all but the entries of tables."""
-        weights = {term.weight + axis for term in self.terms for axis in range(term.size)}
-        return tuple(sorted(weights | {found.data for found in self.nodes if found.op == "parameter"}))
+        """The parameters that can have a gradient: all but fixed weights and the entries of tables."""
+        weights = {term.weight + axis for term in self.terms if not term.fixed_weight for axis in range(term.size)}
+        return tuple(sorted(weights | set(self.scalars)))
+
+    @cached_property
+    def scalars(self) -> tuple[int, ...]:
+        """The parameters that are neither weights nor the entries of tables."""
+        return tuple(found.data for found in self.nodes if found.op == "parameter")
+
+    @cached_property
+    def has_tables(self) -> bool:
+        return any(found.op == "lookup" for found in self.nodes)
 
     @cached_property
     def gradient(self) -> Gradient:

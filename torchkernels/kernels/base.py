@@ -119,6 +119,16 @@ class Kernel(gpytorch.kernels.Kernel):
 
     _is_composite: ClassVar[bool] = True
 
+    @property
+    def batch_shape(self) -> torch.Size:
+        if not self._is_composite:
+            return self._batch_shape
+        return common_shape(self._batch_shape, *[part.batch_shape for part in Kernel.child_kernels(self)])
+
+    @batch_shape.setter
+    def batch_shape(self, value: torch.Size) -> None:
+        self._batch_shape = value
+
     def stays_lazy(self) -> bool:
         """Whether evaluating it stores no matrix, because all its parts are ours."""
         return not self._is_composite or all(
@@ -224,7 +234,7 @@ class Kernel(gpytorch.kernels.Kernel):
     def child_kernels(self) -> list[gpytorch.kernels.Kernel]:
         modules = [
             part
-            for module in self.children()
+            for module in self._modules.values()
             for part in (module if isinstance(module, torch.nn.ModuleList) else [module])
         ]
         return [module for module in modules if isinstance(module, gpytorch.kernels.Kernel)]
@@ -268,14 +278,6 @@ class FormulaKernel(Kernel):
     def express(self, pair: Pair, *args: Any, **values: Any) -> Expr:
         """k(x, y), from the hyperparameters' current values, each shaped (*batch, count)."""
         raise NotImplementedError
-
-    @property
-    def batch_shape(self) -> torch.Size:
-        return self._batch_shape
-
-    @batch_shape.setter
-    def batch_shape(self, value: torch.Size) -> None:
-        self._batch_shape = value
 
     @property
     def is_stationary(self) -> bool:

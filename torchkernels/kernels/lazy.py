@@ -38,6 +38,18 @@ class LazyKernelMatrix(LazyEvaluatedKernelTensor):
     def dtype(self) -> torch.dtype:
         return self.kernel.result_dtype(self.x1, self.x2)
 
+    def _size(self) -> torch.Size:
+        return self._shape
+
+    @cached_property
+    def _shape(self) -> torch.Size:
+        # GPyTorch's way broadcasts in Python, which takes as long as evaluating a small matrix.
+        x1, x2, kernel = self.x1, self.x2, self.kernel
+        batches = {x1.shape[:-2], x2.shape[:-2], kernel.batch_shape} - {()}
+        if len(batches) > 1 or self.last_dim_is_batch or kernel.num_outputs_per_input(x1, x2) != 1:
+            return super()._size()
+        return torch.Size([*next(iter(batches), ()), x1.shape[-2], x2.shape[-2]])
+
     @cached(name="kernel_diag")
     def _diagonal(self) -> Tensor:
         return self._evaluate(diag=True).contiguous()

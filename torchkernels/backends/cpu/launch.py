@@ -14,6 +14,7 @@ from .threads import run_together
 
 # Work is counted in pairs times (axes + right-hand columns + the profile's cost).
 _PROFILE_COST = 16
+_ROW_COST = 16  # In pairs: moving a row into the lanes and out, or leaving most of a register empty.
 _WORK_PER_THREAD = 2**22  # Less does not repay waking a thread.
 _WORK_PER_CALL = 2**31  # Python gets control back this often, so that Ctrl-C is prompt.
 _DENSE_COLUMNS = 4 * TILE
@@ -74,7 +75,7 @@ class NumbaTiles(CompiledTiles):
         function, width = compiled(variant), given.get("width", 0)
 
         items = batch * splits * ceil_div(n, variant.lanes)
-        work = batch * n * m * (self.formula.num_axes + width + _PROFILE_COST)
+        work = batch * max(n, _ROW_COST) * (m + _ROW_COST) * (self.formula.num_axes + width + _PROFILE_COST)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD, items))
         step = ceil_div(items, max(work // _WORK_PER_CALL, 1 if threads == 1 else 8 * threads))
         starts = iter(range(0, items, step))

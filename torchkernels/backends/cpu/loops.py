@@ -294,8 +294,11 @@ class _Block:
         code, term, learnable = self.code, through.term, self.formula.learnable
         leaves = self.axis_leaves(term, first)
         with code.loop(0, term.size) as axis:
-            targets: list[tuple[Index | int, Expr]] = [(axis + learnable.index(term.weight), through.in_weight)]
-            targets += [(learnable.index(index), slope) for index, slope in through.in_parameters.items()]
+            targets: list[tuple[Index | int, Expr]] = [
+                (learnable.index(index), slope) for index, slope in through.in_parameters.items()
+            ]
+            if not term.fixed_weight:
+                targets.append((axis + learnable.index(term.weight), through.in_weight))
             if self.variant.in_rows:
                 targets.append((axis + len(learnable) + term.axis, through.in_point))
             targets = [(place, slope) for place, slope in targets if slope is not ZERO]

@@ -46,7 +46,7 @@ def _processors(device: torch.device) -> int:
 
 @cache
 def _is_heavy(formula: Formula) -> bool:
-    return len(formula.terms) > 2 or formula.num_parameters > len(formula.learnable)
+    return len(formula.terms) > 2 or formula.has_tables
 
 
 def _tile_shape(task: str, dtype: torch.dtype, n: int, width: int, depth: int, sparse: bool, heavy: bool) -> Shape:

@@ -394,8 +394,11 @@ class _Writer:
     def through_axes(self, through: TermGradient, adjoint: str) -> None:
         term, learnable = through.term, self.formula.learnable
         for axis, leaves in self.axes(term):
-            targets: list[tuple[int, int | str, Expr]] = [(learnable.index(term.weight), axis, through.in_weight)]
-            targets += [(learnable.index(index), 0, slope) for index, slope in through.in_parameters.items()]
+            targets: list[tuple[int, int | str, Expr]] = [
+                (learnable.index(index), 0, slope) for index, slope in through.in_parameters.items()
+            ]
+            if not term.fixed_weight:
+                targets.append((learnable.index(term.weight), axis, through.in_weight))
             if self.variant.in_rows:
                 targets.append((len(learnable) + term.axis, axis, through.in_point))
             targets = [target for target in targets if target[2] is not ZERO]
