@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from torchkernels.backends import selection
-from torchkernels.backends.cuda import device, jit, launch
+from torchkernels.backends.cuda import conversions, jit, launch
 
 POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int64: "*i64"}
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
@@ -24,6 +24,7 @@ CALLS = [
     ("Matern-learnt", 8, 64, torch.float32),
     ("Composite", 3, 11, torch.float32),
     ("Polynomial", 130, 200, torch.float32),
+    ("RBF", 40, 11, torch.float32),
     ("RBF-Linf", 13, 2, torch.float32),
 ]
 
@@ -46,7 +47,7 @@ class Compiling:
                 signature[parameter.name] = POINTERS[value.dtype]
                 attributes[(place,)] = [["tt.divisibility", 16]]
             else:
-                signature[parameter.name] = "i32"
+                signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
         source = ASTSource(self.kernel, signature, constants, attributes)
         binary = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
         assert binary.asm["cubin"]
@@ -62,7 +63,10 @@ def compile_call(name, num_dims, columns, dtype, capability):
         mock.patch.object(launch, "MIN_LIFTED_WORK", 0),
         mock.patch.object(launch, "MIN_MIRRORED_POINTS", 0),
         mock.patch.object(jit, "kernel", lambda variant: Compiling(kernel(variant), capability, compiled)),
-        mock.patch.object(device, "pack", Compiling(device.pack, capability, compiled)),
+        mock.patch.multiple(
+            conversions,
+            **{name: Compiling(getattr(conversions, name), capability, compiled) for name in ("pack", "split", "lift")},
+        ),
     ):
         x = torch.randn(200, num_dims, dtype=dtype, requires_grad=True)
         covariance = CASES[name].make(num_dims).to(dtype)

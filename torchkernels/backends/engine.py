@@ -1,6 +1,7 @@
 """One batch of kernel matrices, prepared once for any number of products and gradients."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -84,9 +85,10 @@ class Engine:
 
     @cached_property
     def _swapped(self) -> "Engine":
-        tiles = self.tiles
-        engine = Engine(self.backend, self.group, self.formula.transposed, tiles.parameters, tiles.columns, tiles.rows)
-        engine.dtype = self.dtype
+        engine = copy(self)
+        engine.formula, engine.tiles = self.formula.transposed, self.tiles.transposed
+        for name in ("_layout", "density"):
+            vars(engine).pop(name, None)
         return engine
 
     @cached_property

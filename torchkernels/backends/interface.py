@@ -75,6 +75,15 @@ class Tiles:
     def shape(self) -> tuple[int, int, int]:
         return len(self.rows), self.rows.shape[1], self.columns.shape[1]
 
+    @property
+    def transposed(self) -> Self:
+        """Of tiles that skip nothing."""
+        return self if self.rows is self.columns and self.formula.symmetric else self._swapped
+
+    @cached_property
+    def _swapped(self) -> Self:
+        return replace(self, formula=self.formula.transposed, rows=self.columns, columns=self.rows)
+
     def matmul(self, rhs: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -96,22 +105,18 @@ class CompiledTiles(Tiles):
         """Each row's share of the gradient, shaped (batch, n, learnable parameters [+ axes])."""
         raise NotImplementedError
 
-    @cached_property
-    def _transposed(self) -> Self:
-        return replace(self, formula=self.formula.transposed, rows=self.columns, columns=self.rows)
-
     def dense(self) -> Tensor:
         _, n, m = self.shape
         if m < min(n, TILE // 4):
             return self._transposed_dense().mT.contiguous()
-        return self._transposed._transposed_dense()
+        return self.transposed._transposed_dense()
 
     def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
         if not (in_rows or self.formula.learnable):
             return torch.zeros_like(self.parameters), None
         by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
         if by_rows and not in_rows and self.shape[2] >= TILE:
-            return self._transposed.gradient(cotangent.transposed(), in_rows)
+            return self.transposed.gradient(cotangent.transposed(), in_rows)
         sums, learnable = self._row_gradients(cotangent, in_rows), self.formula.learnable
         in_parameters = sums[..., : len(learnable)].sum(1)
         if len(learnable) < self.formula.num_parameters:

@@ -78,15 +78,20 @@ def sort_if_sparse(formula: Formula, parameters: Tensor, points: Tensor) -> Sort
     """Sorts `points` if the kernel dies out within a third of their extent."""
     if not (formula.decays and formula.terms) or len(points) < MIN_SORTED_POINTS.get(points.device.type, math.inf):
         return None
-    scales, tolerance = axis_scales(formula, parameters), _TOLERANCE[points.dtype] / math.sqrt(len(points))
-    low, high = torch.aminmax(points, dim=0)
+    # A GPU would take longer to launch each of these few steps than the host takes to do it.
+    low, high, on_host = (
+        torch.cat([*torch.aminmax(points, dim=0), parameters])
+        .cpu()
+        .tensor_split([points.shape[1], 2 * points.shape[1]])
+    )
+    scales, tolerance = axis_scales(formula, on_host), _TOLERANCE[points.dtype] / math.sqrt(len(points))
     widths = (high - low) * scales
     # Points that are not finite make these NaN, and are then never sorted or skipped.
     gap = (high - low) / 3 * (widths == widths.max())
-    peak, far = largest_value(formula, parameters, torch.stack([gap * 0, gap])).tolist()
+    peak, far = largest_value(formula, on_host, torch.stack([gap * 0, gap])).tolist()
     if not far < tolerance * peak:
         return None
-    order = tile_order(points, scales)
+    order = tile_order(points, scales.to(points.device))
     points = points[order]
     # Measured against neighbours rather than the diagonal, which has no part in most gradients.
     stride = ceil_div(len(points), 4096)

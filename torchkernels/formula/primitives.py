@@ -70,7 +70,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "mul": Primitive(lambda _, a, b: (b, a), torch.mul, "{0} * {1}", "mul"),
     "div": Primitive(lambda result, a, b: (1 / b, -result / b), torch.div, "divide({0}, {1})", "div"),
     "square": Primitive(lambda _, a: [2 * a], lambda a: a * a, "{0} * {0}", "square"),
-    "sqrt": Primitive(lambda result, a: [0.5 / result], torch.sqrt, "tl.sqrt({0})", "sqrt", singular=True),
+    "sqrt": Primitive(lambda result, a: [0.5 / result], torch.sqrt, "sqrt({0})", "sqrt", singular=True),
     "abs": Primitive(lambda _, a: [if_less(0, a, 1, if_less(a, 0, -1, 0))], torch.abs, "tl.abs({0})", "abs"),
     "floor": Primitive(None, torch.floor, "tl.floor({0})", "floor"),
     "round": Primitive(None, torch.round, llvm="round", expansion=_unary(elementary.nearest_integer)),
@@ -123,7 +123,7 @@ PRIMITIVES: dict[str, Primitive] = {
         singular=True,
     ),
     # The parts of a float, with the mantissa in [√½, √2).
-    "power_of_two": Primitive(llvm="power_of_two"),
+    "power_of_two": Primitive(triton="power_of_two({0})", llvm="power_of_two"),
     "exponent": Primitive(llvm="exponent"),
     "mantissa": Primitive(llvm="mantissa"),
 }
@@ -166,6 +166,8 @@ def _lower_node(current: Expr, backend: str, dtype: torch.dtype) -> Expr:
     if current.op in ("mul", "square", "abs") and ONE in current.args:
         return current.args[-1] if current.args[0] is ONE else current.args[0]
     primitive = PRIMITIVES.get(current.op)
-    if primitive is None or primitive.expansion is None or getattr(primitive, backend):
+    # Triton's float64 exponential branches, and so serialises a tile.
+    slow = (current.op, backend, dtype) == ("exp2", "triton", torch.float64)
+    if primitive is None or primitive.expansion is None or (getattr(primitive, backend) and not slow):
         return current
     return lower(primitive.expansion(current, dtype), backend, dtype)

@@ -16,12 +16,12 @@ def gradients(engine: Engine, cotangent: Cotangent, parameters: Tensor, rows: Te
     if not torch.is_grad_enabled():
         return engine.slopes(cotangent, *wanted)
     wide, others = parameters.to(rows.dtype), rows if columns is None else columns
-    tiles = (
-        BlockedTiles(engine.formula, wide, rows, others),
-        BlockedTiles(engine.formula.transposed, wide, others, rows),
-    )
+    tiles = BlockedTiles(engine.formula, wide, rows, others)
     return slopes(
-        lambda transposed, *args: tiles[transposed].gradient(*args), cotangent.to(rows.dtype), columns is None, *wanted
+        lambda transposed, *args: (tiles.transposed if transposed else tiles).gradient(*args),
+        cotangent.to(rows.dtype),
+        columns is None,
+        *wanted,
     )
 
 

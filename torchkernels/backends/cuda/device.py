@@ -24,6 +24,31 @@ def divide(x, y):
 
 
 @triton.jit
+def sqrt(x):
+    """In float64, two Newton steps from a 20-bit estimate. Triton's root branches, and so serialises a tile."""
+    if x.dtype == tl.float32:
+        return tl.sqrt(x)
+    else:
+        if INTERPRETED:
+            estimate = ((1 / tl.sqrt(x)).to(tl.int64, bitcast=True) >> 32 << 32).to(tl.float64, bitcast=True)
+        else:
+            estimate = tl.inline_asm_elementwise("rsqrt.approx.ftz.f64 $0, $1;", "=d,d", [x], tl.float64, True, 1)
+        root, half = x * estimate, 0.5 * estimate
+        root += root * (0.5 - root * half)
+        root += half * (x - root * root)
+        # 0 and infinity are their own roots, and subnormal numbers count as 0.
+        top = (x.to(tl.int64, bitcast=True) >> 32).to(tl.int32)
+        return tl.where(((top & 0x7FF00000) == 0) | (top == 0x7FF00000), x, root)
+
+
+@triton.jit
+def power_of_two(whole):
+    """For float64. Adding 2⁵² leaves the biased exponent in the low bits."""
+    biased = whole + tl.full((), 2.0**52 + 1023, tl.float64)
+    return (biased.to(tl.int64, bitcast=True) << 52).to(tl.float64, bitcast=True)
+
+
+@triton.jit
 def small_integer(x):
     """A whole number under 256 as an integer, without a conversion instruction."""
     if x.dtype == tl.float32:
@@ -84,7 +109,7 @@ def halves(x):
 
 @triton.jit
 def tile_product(tile, operand, WIDTH: tl.constexpr):
-    """tile @ operand, where `operand` points at the rows that `pack` wrote for the tile's columns.
+    """tile @ operand, where `operand` points at the rows that `conversions.pack` wrote for the tile's columns.
 
     In float32 both are split into two float16 halves. Each row of the tile is scaled by its own largest entry, so
     unbounded kernels and far tails keep their relative accuracy.
@@ -106,30 +131,8 @@ def tile_product(tile, operand, WIDTH: tl.constexpr):
 
 @triton.jit
 def unscaled(product, largest):
-    """Undoes the scaling of each column by `pack`."""
+    """Undoes the scaling of each column by `conversions.pack`."""
     if product.dtype == tl.float64:
         return product
     else:
         return product * float16_scales(largest)[1][None, :]
-
-
-@triton.jit(
-    do_not_specialize=["rows", "padded_rows", "columns", "blocks"], do_not_specialize_on_alignment=["source", "largest"]
-)
-def pack(source, largest, target, rows, padded_rows, columns, blocks, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    """Copies (batch, rows, columns) into zero-padded blocks of WIDTH columns, as `tile_product` reads them."""
-    program = tl.program_id(0).to(tl.int64)
-    part = program // (padded_rows // ROWS)
-    batch = part // blocks
-    row = (program % (padded_rows // ROWS) * ROWS + tl.arange(0, ROWS))[:, None]
-    place = tl.arange(0, WIDTH)[None, :]
-    column = part % blocks * WIDTH + place
-    values = tl.load(source + (batch * rows + row) * columns + column, (row < rows) & (column < columns), 0.0)
-    if values.dtype == tl.float64:
-        tl.store(target + (part * padded_rows + row) * WIDTH + place, values)
-    else:
-        high, low = halves(
-            values * float16_scales(tl.load(largest + batch * columns + column, column < columns, 1.0))[0]
-        )
-        tl.store(target + (part * padded_rows + row) * (2 * WIDTH) + place, high)
-        tl.store(target + (part * padded_rows + row) * (2 * WIDTH) + WIDTH + place, low)

@@ -16,7 +16,7 @@ from ..spatial import largest_value
 from . import operands
 from .jit import launch
 from .operands import PADDING, Distances, Factors, pad_rows, padded
-from .source import SIZES, Lifted, Shape, Variant, moment_width
+from .source import Lifted, Shape, Variant, moment_width
 
 MIN_LIFTED_AXES = 5
 """Under this many axes, tensor cores serve only products with several columns that need no guard."""
@@ -86,20 +86,21 @@ class TritonTiles(CompiledTiles):
         symmetric = self.rows is self.columns and self.formula.decays and self.runs is None
         if not (symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS):
             return self._row_sums(variant, (n, 1), right=right, width=1)
-        size = torch.exp2(torch.linalg.vector_norm(right, torch.inf, 1, keepdim=True).clamp_min(1e-37).log2().floor())
-        right = right / size
         # The unit of the fixed-point sums, none of which can exceed k(0) · Σ|right|.
-        units = (self._peaks * right.abs().sum(1) * 2.0**-60).clamp_min(1e-37)
+        units = torch.linalg.vector_norm(right, 1, 1, dtype=torch.float64) * self._unit_peaks
         mirror = torch.zeros_like(right, dtype=torch.int64)
         shape = _MIRRORED_SHAPE if self.formula.num_axes < MIN_LIFTED_AXES else variant.shape
         variant = variant._replace(mirrored=True, shape=shape)
         upper = self._row_sums(variant, (n, 1), right=right, width=1, mirror=mirror, units=units)
-        return torch.addcmul(upper, mirror[:, :n, None], units[:, None, None]) * size[..., None]
+        return upper.add_(mirror[:, :n, None] * units[:, None, None])
 
     @cached_property
-    def _peaks(self) -> Tensor:
-        """The largest |k|, or NaN if a point is not finite."""
-        return largest_value(self.formula, self.parameters, self.rows[:, 0] * 0) + (self.rows * 0).sum((1, 2))
+    def _unit_peaks(self) -> Tensor:
+        """2⁻⁶⁰ of the largest |k|, or NaN if a point is not finite."""
+        # So few numbers are quicker on the host.
+        parameters = self.parameters.cpu().double()
+        peaks = largest_value(self.formula, parameters, parameters.new_zeros(len(parameters), self.formula.num_axes))
+        return (peaks * 2.0**-60).to(self.rows.device) + (self.rows * 0).sum((1, 2))
 
     def _transposed_dense(self) -> Tensor:
         batch, n, m = self.shape
@@ -133,10 +134,10 @@ class TritonTiles(CompiledTiles):
         _, n, m = self.shape
         arguments: dict[str, Any]
         if isinstance(cotangent, LowRank):
-            left, right, units, chunks = operands.inner_products(*cotangent)
+            left, right, units, chunks, depth = operands.inner_products(*cotangent)
             right[:, m:] = 0
             variant = self._variant("low_rank_gradient", moments, in_rows=in_rows, cotangent_chunks=chunks)
-            arguments = {"left": left, "right": right, "units": units, "depth": left.shape[-1] // 16}
+            arguments = {"left": left, "right": right, "units": units, "depth": depth // 16, "used": depth}
         else:
             task = "symmetrised_gradient" if cotangent.symmetrised else "stored_gradient"
             variant = self._variant(task, moments, in_rows=in_rows)
@@ -204,7 +205,7 @@ class TritonTiles(CompiledTiles):
                 self._lifted_terms[index] = _LiftedTerm(operands.inner_products(x * self._weight(term), y), None, x, y)
             else:
                 x, y = centred(x, None if x is y else y, self._weight(term))
-                distances = operands.squared_distances(x, y, self.rows.dtype)
+                distances = operands.squared_distances(x, y, self.rows.dtype, self.formula.smooth)
                 self._lifted_terms[index] = distances and _LiftedTerm(distances.factors, distances, x, y)
         return self._lifted_terms[index]
 
@@ -251,15 +252,16 @@ class TritonTiles(CompiledTiles):
             "parameters": self.parameters.contiguous(),
             "n": n,
             "m": m,
+            "n_padding": padded(n) // PADDING,
+            "m_padding": padded(m) // PADDING,
             "splits": splits,
             "sparse": int(self.runs is not None),
         }
         for index in (lifted.term for lifted in variant.lifted):
             factors, distances, *_ = self._lifted(index)
-            given |= {f"left{index}": factors.left, f"right{index}": factors.right, f"units{index}": factors.units}
+            given |= {f"{name}{index}": value for name, value in factors._asdict().items()}
             if distances:
                 given[f"cuts{index}"] = distances.cuts
-        arguments = [given.get(name) for name in variant.pointers()] + [given.get(name, 0) for name in SIZES]
-        arguments += [padded(n) // PADDING, padded(m) // PADDING]
+        arguments = [given.get(name) for name in variant.pointers()] + [given.get(name, 0) for name in variant.sizes()]
         fused = not variant.task.endswith("gradient") or self.formula.gradient.may_fuse_rounding
         launch(variant, batch * splits * blocks * ceil_div(n, variant.shape.rows), arguments, enable_fp_fusion=fused)

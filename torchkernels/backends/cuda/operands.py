@@ -1,14 +1,14 @@
 """Rewrites points and vectors as operands that low-precision tensor cores multiply to full precision."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..interface import ceil_div
-from . import device
+from . import conversions
 from .cache import with_working_cache
 
 PADDING = 256
@@ -16,18 +16,20 @@ PADDING = 256
 LOOP_CHUNK = 64
 _MAX_UNROLLED = 192
 _GRID = 2000  # float16 holds integers to 2048, and float32 the squared distances between such points.
+_MAX_COARSE_RADIUS = 2  # Within it, one float16 digit of fraction loses about as much as float32 arithmetic would.
 
 
 class Factors(NamedTuple):
     """A matrix as units · left @ rightᵀ, with one unit per row.
 
-    The columns are multiplied in `chunks`, in order, or by a loop if there are none.
+    The columns are multiplied in `chunks`, in order, or by a loop if there are none. Those from `used` on are zeros.
     """
 
     left: Tensor
     right: Tensor
     units: Tensor
     chunks: tuple[int, ...]
+    used: int
 
 
 class Distances(NamedTuple):
@@ -65,57 +67,52 @@ def pack(vectors: Tensor, width: int) -> Packed:
     target = vectors.new_empty(
         batch, blocks, padded(rows), width if wide else 2 * width, dtype=torch.float64 if wide else torch.float16
     )
-    grid = (batch * blocks * padded(rows) // 64,)
-    arguments = vectors.contiguous(), largest, target, rows, padded(rows), columns, blocks, 64, width
-    with_working_cache(lambda: device.pack[grid](*arguments))
+    _convert(
+        conversions.pack, target, vectors.contiguous(), largest, target, rows, padded(rows), columns, blocks, width
+    )
     return Packed(target, largest)
 
 
-def _factors(*groups: tuple[list[Tensor], list[Tensor]], units: Tensor) -> Factors:
-    """Concatenates groups of columns. No chunk mixes two groups."""
-    sizes = [sum(part.shape[-1] for part in left) for left, _ in groups]
-    looped = sum(sizes) * groups[0][0][0].dtype.itemsize > 2 * _MAX_UNROLLED
+def _convert(kernel: Any, target: Tensor, *arguments: Any) -> None:
+    with_working_cache(lambda: kernel[(target.shape[:-1].numel() // conversions.ROWS,)](*arguments))
+
+
+def _layout(dtype: torch.dtype, *sizes: int) -> tuple[list[int], tuple[int, ...]]:
+    """The padded widths of groups of columns, and their chunks. No chunk mixes two groups."""
+    looped = sum(sizes) * dtype.itemsize > 2 * _MAX_UNROLLED
     multiple = LOOP_CHUNK if looped else 16
     widths = [ceil_div(size, multiple) * multiple for size in sizes]
-    sides = []
-    for side in (0, 1):
-        first = groups[0][side][0]
-        zeros = first.new_zeros(1).expand(*first.shape[:2], multiple)
-        gaps = [zeros[..., : width - size] for size, width in zip(sizes, widths, strict=True)]
-        sides.append(
-            torch.cat([part for group, gap in zip(groups, gaps, strict=True) for part in (*group[side], gap)], -1)
-        )
-    chunks = () if looped else tuple(chunk for width in widths for chunk in (128, 64, 32, 16) if width & chunk)
-    return Factors(pad_rows(sides[0]), pad_rows(sides[1]), pad_rows(units), chunks)
+    return widths, () if looped else tuple(chunk for width in widths for chunk in (128, 64, 32, 16) if width & chunk)
+
+
+def _zeros(points: Tensor, depth: int) -> Tensor:
+    return points.new_zeros(len(points), padded(points.shape[1]), depth, dtype=torch.float16)
 
 
 def inner_products(left: Tensor, right: Tensor) -> Factors:
     """left @ rightᵀ. float32 is scaled into float16's range, and split into two halves."""
+    size = left.shape[-1]
     if left.dtype == torch.float64:
-        return _factors(([left], [right]), units=torch.ones_like(left[..., :1]))
-
-    def unit(tensor: Tensor, dim: int) -> Tensor:
-        return torch.linalg.vector_norm(tensor, math.inf, dim, keepdim=True).nan_to_num(1, 1).clamp_min(1e-30) / 4096
-
-    column_units = unit(right, 1)
-    left = left * column_units
-    row_units = unit(left, 2)
-    (left_high, left_low), (right_high, right_low) = (
-        _expansion(side).chunk(2, -1) for side in (left / row_units, right / column_units)
-    )
-    return _factors(([left_low, left_high, left_high], [right_high, right_low, right_high]), units=row_units)
+        (depth,), chunks = _layout(left.dtype, size)
+        left, right = (pad_rows(pad(side, (0, depth - size))) for side in (left, right))
+        return Factors(left, right, left.new_ones(left.shape[:2]), chunks, depth)
+    (depth,), chunks = _layout(torch.float16, 3 * size)
+    targets, largest = [_zeros(side, depth) for side in (left, right)], torch.linalg.vector_norm(right, math.inf, 1)
+    units = left.new_empty(targets[0].shape[:2])
+    for side, (source, target) in enumerate(zip((left, right), targets, strict=True)):
+        sizes = source.shape[1], target.shape[1], size, depth, side
+        _convert(conversions.split, target, source.contiguous(), largest.contiguous(), target, units, *sizes)
+    return Factors(targets[0], targets[1], units, chunks, depth)
 
 
-def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distances | None:
+def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype, smooth: bool) -> Distances | None:
     """‖x‖² + ‖y‖² − 2xᵀy for centred points, or None if some are not finite.
 
     In float32 each point is an integer vector plus a fraction. The integers' part of the distance is then exact, and
     only the far smaller rest is rounded: the error is about 2⁻³⁴ of the squared radius, where it would be 2⁻²².
+    A smooth kernel on compact data with many axes needs only half of the columns, for an error of 2⁻²³.
     """
-    padded_left = pad_rows(left)
-    left, right = padded_left, padded_left if right is left else pad_rows(right)
-    lengths = torch.linalg.vector_norm(left, dim=-1)
-    radii = lengths.amax(1)
+    radii = torch.linalg.vector_norm(left, dim=-1).amax(1)
     if right is not left:
         radii = radii.maximum(torch.linalg.vector_norm(right, dim=-1).amax(1))
     radius, size = radii.max().item(), left.shape[-1]
@@ -123,53 +120,20 @@ def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype) -> Distan
         return None
     if dtype == torch.float64:
         left_norms, right_norms = (side.square().sum(-1, keepdim=True) for side in (left, right))
-        groups = (
-            [left, left_norms, torch.ones_like(left_norms)],
-            [right * -2, torch.ones_like(right_norms), right_norms],
+        factors = inner_products(
+            torch.cat([left, left_norms, torch.ones_like(left_norms)], -1),
+            torch.cat([right * -2, torch.ones_like(right_norms), right_norms], -1),
         )
-        return Distances(
-            _factors(groups, units=torch.ones_like(left_norms)), pad_rows(left_norms * 1e-3), radius**2 > 200
-        )
+        return Distances(factors, pad_rows(left_norms * 1e-3), radius**2 > 200)
 
-    step = (radii.clamp_min(1e-15) / (_GRID - size**0.5))[:, None, None]
-    x = _Digits.of(left / step)
-    y = x if right is left else _Digits.of(right / step)
-    whole, fraction = y.whole * -2, y.fraction * -2
-    exact = [x.whole, x.whole_norm, x.units[..., :2]], [whole, y.units[..., :2], y.whole_norm]
-    rest = (
-        [x.fraction, x.whole, x.whole, x.fraction[..., :size], x.rest_norm, x.units],
-        [whole, whole, fraction, fraction[..., :size], y.units, y.rest_norm],
-    )
-    cuts = (lengths[..., None] + step * size**0.5) * step / 16
-    return Distances(
-        _factors(exact, rest, units=step.square().float().expand_as(cuts)), pad_rows(cuts.float()), radius > 64
-    )
-
-
-class _Digits(NamedTuple):
-    """Points and their squared norms as sums of float16 numbers."""
-
-    whole: Tensor
-    fraction: Tensor
-    whole_norm: Tensor
-    rest_norm: Tensor
-    units: Tensor
-
-    @classmethod
-    def of(cls, points: Tensor) -> "_Digits":
-        whole = points.round()
-        norm = whole.square().sum(-1, keepdim=True)
-        high = (norm / 2048).floor()
-        units = pad(torch.full_like(high, 2048, dtype=torch.float16), (0, 2), value=1.0)
-        rest = points.square().sum(-1, keepdim=True) - norm
-        # `rest` can pass float16's range, so its first digit counts in units of 2048 too.
-        rest_high = (rest / 2048).half()
-        rest_norm = torch.cat([rest_high, _expansion(rest - rest_high.double() * 2048)], -1)
-        return cls(
-            whole.half(), _expansion(points - whole), torch.cat([high, norm - high * 2048], -1).half(), rest_norm, units
-        )
-
-
-def _expansion(values: Tensor) -> Tensor:
-    high = values.half()
-    return torch.cat([high, (values - high).half()], -1)
+    (exact, rest), chunks = _layout(torch.float16, 4 + size, 6 + 5 * size)
+    # Only a loop can stop early without being compiled again.
+    precise = bool(chunks) or not smooth or radius > _MAX_COARSE_RADIUS
+    targets = [_zeros(side, exact + rest) for side in (left, right)]
+    units, cuts = (left.new_empty(targets[0].shape[:2], dtype=dtype) for _ in range(2))
+    for points, sides in [(left, 3)] if right is left else [(left, 1), (right, 2)]:
+        target = targets[sides // 2]
+        sizes = _GRID - size**0.5, points.shape[1], target.shape[1], size, exact + rest, exact, sides, int(precise)
+        _convert(conversions.lift, target, points.contiguous(), radii, *targets, units, cuts, *sizes)
+    factors = Factors(targets[0], targets[1], units, chunks, exact + (rest if precise else 6 + 2 * size))
+    return Distances(factors, cuts, radius > 64)

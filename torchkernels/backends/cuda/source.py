@@ -17,7 +17,21 @@ from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
 from .operands import LOOP_CHUNK, PADDING
 
-SIZES = ("n", "m", "width", "num_sums", "splits", "sparse", "batch_stride", "row_stride", "column_stride", "depth")
+_SIZES = (
+    "n",
+    "m",
+    "width",
+    "num_sums",
+    "splits",
+    "sparse",
+    "batch_stride",
+    "row_stride",
+    "column_stride",
+    "depth",
+    "used",
+    "n_padding",
+    "m_padding",
+)
 _MAX_UNROLLED_AXES = 12
 
 
@@ -81,6 +95,9 @@ class Variant(NamedTuple):
         ]
         per_term = ("left", "right", "units", "cuts", "moments", "largest")
         return names + [f"{name}{lifted.term}" for lifted in self.lifted for name in per_term]
+
+    def sizes(self) -> list[str]:
+        return [*_SIZES, *(f"used{lifted.term}" for lifted in self.lifted)]
 
 
 def moment_width(columns: int) -> int:
@@ -147,7 +164,7 @@ class _Writer:
             "        j = first_column + lane",
             *[" " * 8 + line for line in self.body],
         ]
-        sizes = [*SIZES, "n_padding", "m_padding"]
+        sizes = variant.sizes()
         return "\n".join(
             [
                 f"@triton.jit(do_not_specialize={sizes}, do_not_specialize_on_alignment=['parameters', 'largest'])",
@@ -251,7 +268,7 @@ class _Writer:
             self.line(f"{total} = tl.dot({self.hoist(a)}, {b}, {total}, out_dtype={self.float})")
         if not chunks:
             start = self.name()
-            with self.block(f"for {start} in range(0, {depth}, {LOOP_CHUNK}):"):
+            with self.block(f"for {start} in range(0, used{suffix}, {LOOP_CHUNK}):"):
                 # Tensor cores truncate when they accumulate, so long sums are added up outside them.
                 product = self.let("tl.dot({}, {}, out_dtype={})".format(*chunk(start, LOOP_CHUNK), self.float))
                 self.line(f"{total} = tl.fma({product}, tl.full({self.tile}, 1, {self.float}), {total})")
@@ -295,9 +312,8 @@ class _Writer:
             self.after.append(f"tl.store({target}, {scale} * {total}, i < n)")
             if variant.mirrored:
                 # Many programs add to one column's sum. In fixed point their order cannot change the result.
-                own = self.hoist(
-                    f"tl.load(right + batch * padded_m + i){self.per_row} * ({scale} / tl.load(units + batch))"
-                )
+                in_units = f"tl.load(right + batch * padded_m + i) * ({scale} / tl.load(units + batch))"
+                own = self.hoist(f"({in_units}).to(tl.float32){self.per_row}")
                 sums = f"tl.sum({tile} * {own}, {1 - self.across}).to(tl.int64)"
                 beyond = f"j >= first_row + {variant.shape.rows}"
                 self.line(f"tl.atomic_add(mirror + batch * padded_m + j, {sums}, {beyond}, sem='relaxed')")
