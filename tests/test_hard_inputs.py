@@ -190,6 +190,25 @@ def test_extreme_lengthscales(name, lengthscale, on, tensor_cores):
     compare_product(name, kernel, x * lengthscale / 2, x[:70] * lengthscale / 3)
 
 
+@pytest.mark.parametrize("scale", [1e-24, 1e-3, 1e3, 1e24])
+def test_a_shared_lengthscale_at_any_scale_of_the_data(scale, on):
+    x = torch.randn(80, 6, device=on) * scale / 2
+    kernel = tk.RBFKernel(lengthscale=scale).to(on)
+    scaled = x.double() / kernel.lengthscale.double()
+    assert (kernel(x).to_dense() - (-torch.cdist(scaled, scaled).square() / 2).exp()).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("name", ["Matern-5/2", "Polynomial", "Composite", "Wavelet-lopsided"])
+def test_gradients_in_the_parameters_from_half_of_the_tiles(name, monkeypatch):
+    monkeypatch.setattr("torchkernels.backends.cpu.launch._MIN_HALVED_WORK", 0)
+    kernel, x = CASES[name].make(3, batch_shape=torch.Size([2])).double(), torch.randn(301, 3).double()
+    left, right = torch.randn(2, 2, 301, 4).double()
+    expected = CASES[name].reference(kernel, x.unsqueeze(-2), x.unsqueeze(-3))
+    with tk.settings.backend("numba"):
+        actual = gps.gradient((left * (kernel(x) @ right)).sum(), kernel)
+    assert relative_error(actual, gps.gradient((left * (expected @ right)).sum(), kernel)) < 1e-10
+
+
 def test_gradients_survive_a_long_lengthscale(on, tensor_cores):
     kernel, x = CASES["Matern-5/2"].make(5).to(on), torch.randn(80, 5, device=on) * 1e-4
     compare_product("Matern-5/2", kernel, x, x)

@@ -51,6 +51,7 @@ class Term:
     distance: bool = False
     """Whether the element is non-negative and grows with |x − y|."""
     fixed_weight: bool = False
+    """Whether all axes have the same weight, which takes no gradient through this term."""
 
     @property
     def initial(self) -> float:

@@ -1,13 +1,14 @@
 """Runs the CPU's tile loops on torch's number of threads."""
 
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
+from ..interface import TILE, CompiledTiles, Cotangent, LowRank, Runs, ceil_div
 from .jit import compiled, register_shape
 from .loops import POINTERS, SIZES, Variant
 from .threads import run_together
@@ -17,6 +18,7 @@ _PROFILE_COST = 16
 _ROW_COST = 16  # In pairs: moving a row into the lanes and out, or leaving most of a register empty.
 _WORK_PER_THREAD = 2**22  # Less does not repay waking a thread.
 _WORK_PER_CALL = 2**31  # Python gets control back this often, so that Ctrl-C is prompt.
+_MIN_HALVED_WORK = 2**25  # Less does not repay a second call.
 _DENSE_COLUMNS = 4 * TILE
 _MIN_ITEMS = 64
 
@@ -29,6 +31,20 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 class NumbaTiles(CompiledTiles):
     def matmul(self, rhs: Tensor) -> Tensor:
         return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
+
+    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+        batch, n, _ = self.shape
+        plain = in_rows or self.runs is not None or not isinstance(cotangent, LowRank) or self.transposed is not self
+        if plain or n < 4 * TILE or batch * n * n * (self.formula.num_axes + _PROFILE_COST) < _MIN_HALVED_WORK:
+            return super().gradient(cotangent, in_rows)
+        # The parameters take the same gradient from a pair and its mirror image, so half of the tiles will do.
+        edges = torch.arange(0, n + TILE, TILE, device="cpu").clamp_max(n)
+        groups = torch.arange(len(edges), device="cpu")
+        diagonal, upper = (
+            replace(self, runs=Runs(groups, torch.stack(bounds, 1)))
+            for bounds in ([edges[:-1], edges[1:]], [edges[1:], torch.full_like(edges[1:], n)])
+        )
+        return diagonal.gradient(cotangent, False)[0] + upper.gradient(cotangent.plus_transpose(), False)[0], None
 
     def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
         arguments: dict[str, Any]

@@ -6,12 +6,13 @@ buffers small enough for the L1 cache: each term's reduction, the profile, and t
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from llvmlite import ir
 
-from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, node, ordered
+from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, node, ordered, square
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
 from .vectors import INDEX, Index, Value, Vectors
@@ -19,6 +20,7 @@ from .vectors import INDEX, Index, Value, Vectors
 POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "offsets", "bounds")
 SIZES = ("n", "m", "width", "splits", "sparse", "batch_stride", "row_stride", "column_stride", "symmetrised")
 _UNROLLED_COLUMNS = 4
+_MIN_FACTORED_AXES = 4
 _RHS_GROUPS = (6, 4, 1)  # Columns of the right-hand side whose sums stay in registers together.
 
 
@@ -139,8 +141,21 @@ class _Block:
             with code.loop(start, stop, self.variant.chunk) as first:
                 count = (stop - first).at_most(self.variant.chunk)
                 for term, buffer in zip(self.variant.terms, self.quantities, strict=True):
-                    self.reduce(buffer, count, term.size, term.initial, term.step, self.axis_leaves(term, first))
+                    self.term(term, buffer, first, count)
                 yield first, count
+
+    def term(self, term: Term, buffer: Value, first: Index, count: Index) -> None:
+        reduce = partial(self.reduce, buffer, count, term.size, term.initial, leaves=self.axis_leaves(term, first))
+        if not (term.is_euclidean and term.fixed_weight and term.size >= _MIN_FACTORED_AXES):
+            reduce(term.step)
+            return
+        # A shared weight can wait until after the sum, unless the squares could then leave the range of floats.
+        code, weight = self.code, self.code.broadcast(self.parameters, term.weight)
+        with self.builder.if_else(code.is_moderate(self.parameters, term.weight), likely=True) as (moderate, extreme):
+            with moderate:
+                reduce(TOTAL + square(X - Y), factor=code.square(weight))
+            with extreme:
+                reduce(term.step)
 
     def axis_leaves(self, term: Term, first: Index) -> Callable[[Index, Index], dict[Expr, Value]]:
         return lambda column, axis: {
@@ -169,6 +184,7 @@ class _Block:
         initial: float,
         step: Expr,
         leaves: Callable[[Index, Index], dict[Expr, Value]],
+        factor: Value | None = None,
     ) -> None:
         """Folds `step` over `size` axes for each column. Several columns share each load of the rows."""
         code = self.code
@@ -181,7 +197,8 @@ class _Block:
                     (value,) = self.evaluate([step], own, leaves(own, axis) | {TOTAL: code.load(total)})
                     code.store(value, total)
             for offset, total in enumerate(totals):
-                code.store(code.load(total), self.slot(buffer, column + offset))
+                value = code.load(total)
+                code.store(value if factor is None else code.mul(factor, value), self.slot(buffer, column + offset))
 
     def right_rows(self, first: Index) -> Value:
         return self.code.at(self.pointer["right"], (self.batch * self.m + first) * self.width)
@@ -212,10 +229,10 @@ class _Block:
         with self.chunks() as (first, count), code.loop(0, count) as column:
             (value,) = self.evaluate([self.formula.profile], column)
             target = code.at(self.pointer["out"], (self.batch * self.m + first + column) * self.n + self.first_row)
-            with self.builder.if_else(self.num_rows.equals(code.lanes), likely=True) as (whole, partial):
+            with self.builder.if_else(self.num_rows.equals(code.lanes), likely=True) as (whole, cut):
                 with whole:
                     code.store(value, target)
-                with partial:
+                with cut:
                     code.store(value, self.values)
                     with code.loop(0, self.num_rows) as lane:
                         self.builder.store(self.builder.load(code.at(self.values, lane)), code.at(target, lane))

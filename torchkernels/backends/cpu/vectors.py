@@ -103,6 +103,14 @@ class Vectors:
         )
         return self.builder.shuffle_vector(single, single, ir.VectorType(_LANE, self.lanes)(None))
 
+    def is_moderate(self, pointer: Value, offset: Index | int) -> Value:
+        """Whether one float in memory lies between 2⁻¹² and 2¹²."""
+        builder, value = self.builder, self.builder.load(self.at(pointer, offset))
+        bounds = [
+            builder.fcmp_ordered(order, value, self.scalar(2.0**power)) for order, power in ((">", -12), ("<", 12))
+        ]
+        return builder.and_(*bounds)
+
     def constant(self, value: float) -> Value:
         return self.vector([torch.tensor(value, dtype=self.dtype).item()] * self.lanes)
 
