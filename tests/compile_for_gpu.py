@@ -24,6 +24,7 @@ CALLS = [
     ("Matern-learnt", 8, 64, torch.float32),
     ("Composite", 3, 11, torch.float32),
     ("Polynomial", 130, 200, torch.float32),
+    ("dynaml.RBF", 3, 1, torch.float32),
     ("RBF", 40, 11, torch.float32),
     ("RBF-Linf", 13, 2, torch.float32),
 ]

@@ -36,7 +36,7 @@ def test_triton_kernels_compile(capability):
         processes.start(processes.ROOT / "tests/compile_for_gpu.py", capability, TRITON_INTERPRET="0")
     )
     counts = re.findall(r"(\d+) kernels, (\d+) on tensor cores", output)
-    assert len(counts) == 8
+    assert len(counts) == 9
     assert all(int(total) >= 4 and int(on_tensor_cores) >= 1 for total, on_tensor_cores in counts)
 
 

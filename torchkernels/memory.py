@@ -9,6 +9,7 @@ import torch
 from . import settings
 
 GIB = 2**30
+_SMALLEST_CHECKED = {"cpu": GIB, "cuda": 4 * GIB}  # A GPU fills a GiB in half a millisecond, so asking it would show.
 
 
 def budget(device: torch.device) -> int:
@@ -26,13 +27,18 @@ def require(
 ) -> None:
     """Fails at once if dense matrices that were asked for cannot fit."""
     needed = math.prod(shape) * dtype.itemsize * copies
-    if needed < GIB or device.type not in ("cpu", "cuda"):
+    if needed < _SMALLEST_CHECKED.get(device.type, math.inf):
         return
-    # Asking CUDA what is free takes as long as filling a GiB, and torch itself fails at once if too little is.
-    on_gpu = device.type == "cuda"
-    free = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().available
+    if device.type == "cuda":
+        free = (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    else:
+        free = psutil.virtual_memory().available
     if needed > free:
         raise MemoryError(
             f"{purpose} of shape {tuple(shape)} needs {needed / GIB:,.1f} GiB in {dtype}, "
-            f"and {device} has {free / GIB:,.1f} GiB {'in all' if on_gpu else 'free'}. {alternative}"
+            f"and {device} has {free / GIB:,.1f} GiB free. {alternative}"
         )

@@ -7,11 +7,12 @@ order, so results never vary from run to run.
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
 
-from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, ordered, quantity
+from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, ordered, quantity, square
 from ...formula.primitives import PRIMITIVES, lower
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
@@ -246,9 +247,20 @@ class _Writer:
             return f"laid_out_like({value}, {self.hoist('tl.dot({}, {}, out_dtype={})'.format(*zeros, self.float))})"
 
         self.line(f"{total} = {anchored(f'tl.full({self.tile}, {term.initial}, {self.float})')}")
+        # A shared weight's power of two scales each point exactly, and the rest of it waits until after the sum.
+        shared = term.is_euclidean and term.fixed_weight and unroll and 1 < term.size <= _MAX_UNROLLED_AXES
+        factored = shared and self.variant.dtype == torch.float32 and not self.variant.in_rows
+        if factored:
+            weight = self.hoist(f"tl.load(parameters + {term.weight})")
+            power, term = self.hoist(f"float16_scales({weight})[1]"), replace(term, element=square(X - Y))
         for axis, leaves in self.axes(term, unroll):
+            if factored:
+                leaves = {X: self.hoist(f"{leaves[X]} * {power}"), Y: self.let(f"{leaves[Y]} * {power}")}
             (value,) = self.evaluate([term.element if axis == 0 else term.step], leaves | {TOTAL: total})
             self.line(f"{total} = {anchored(value) if axis == 0 else value}")
+        if factored:
+            rest = self.hoist(f"tl.div_rn({weight}, {power})")
+            self.line(f"{total} *= {self.hoist(f'{rest} * {rest}')}")
 
     def factored(self, suffix: str, chunks: tuple[int, ...], depth: int | str) -> str:
         """One tile of `operands.Factors`."""
