@@ -88,9 +88,9 @@ def test_training_ends_where_cholesky_training_does():
     assert relative_error(held_out(gps.iterative), held_out(gps.cholesky)) < 0.01
 
 
-@pytest.mark.parametrize(("num_dims", "lengthscale"), [(2, 0.03), (6, 0.4)])
-def test_neighbours_cut_the_iterations(num_dims, lengthscale, monkeypatch):
-    gp = model(tk, torch.rand(4000, num_dims), torch.randn(4000), lengthscale, 3e-3)
+@pytest.mark.parametrize(("num_dims", "lengthscale", "repeats"), [(2, 0.03, 1), (6, 0.4, 1), (6, 0.3, 2)])
+def test_neighbours_cut_the_iterations(num_dims, lengthscale, repeats, monkeypatch):
+    gp = model(tk, torch.rand(4000 // repeats, num_dims).repeat(repeats, 1), torch.randn(4000), lengthscale, 3e-3)
     products, multiply = [], Iterative._whitened_multiply
     monkeypatch.setattr(Iterative, "_whitened_multiply", lambda *args: products.append(1) or multiply(*args))
 

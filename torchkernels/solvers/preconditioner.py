@@ -18,7 +18,7 @@ from .direct import require_finite
 from .signal import Signal
 from .whitening import Diagonal, Neighbourhood, Vecchia, vecchia
 
-_SPATIAL, _SCATTERED = Neighbourhood(31, 0.0), Neighbourhood(7, 0.4)
+_SPATIAL, _SCATTERED = Neighbourhood(31, 0.0), Neighbourhood(7, 1.0)
 _TYPICAL_COLUMNS = 16
 _BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the time that the iterations are expected to.
 _SMALL_REMAINDER = 0.25  # Relative to the noise.

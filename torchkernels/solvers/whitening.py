@@ -18,7 +18,10 @@ class Neighbourhood(NamedTuple):
 
     size: int
     ridge: float
-    """Shrinks the weights. In many dimensions the best ones feed back on each other, and leave U nearly singular."""
+    """Shrinks the weights: in many dimensions the best ones feed back on each other, and leave U nearly singular.
+
+    It is relative to the variance that the neighbours leave, so a duplicate keeps its weight of nearly 1.
+    """
 
 
 class Diagonal:
@@ -87,14 +90,15 @@ def vecchia(
         real[:, -1] = True
         matrices *= real.unsqueeze(-1) & real.unsqueeze(-2)
         variances = matrices.diagonal(dim1=-2, dim2=-1).add_(noise[group])
-        penalties = variances[:, :-1] * ridge
-        variances[:, :-1] += penalties
         root, failed = torch.linalg.cholesky_ex(matrices)
+        penalty = ridge * root[:, -1, -1:].square()
+        if ridge:
+            variances[:, :-1] += penalty
+            root = torch.linalg.cholesky_ex(matrices).L
         found = torch.linalg.solve_triangular(root.mT, last, upper=True).squeeze(-1)
         # Scaled to variance 1 under the covariance without the ridge.
-        weights.append(found * (1 - (penalties * found[:, :-1].square()).sum(1, keepdim=True)).rsqrt())
+        weights.append(found * (1 - penalty * found[:, :-1].square().sum(1, keepdim=True)).rsqrt())
         failures.append(failed)
-    whitening = Vecchia(index, torch.cat(weights))
-    if (torch.cat(failures).bool() | whitening.diagonal.isnan()).any():
+    if torch.cat(failures).any():
         raise Breakdown
-    return whitening
+    return Vecchia(index, torch.cat(weights))
