@@ -98,6 +98,7 @@ class Preconditioner:
         limit = min(memory.budget(noise.device) // 2 // (8 * size), size)
         factor, residual = noise.new_empty(0, size), variances.clamp_min(0)
         remainder, gain = float((residual / noise).mean()), math.inf
+        previous = remainder
         while True:
             rank = len(factor)
             iteration_seconds = cost.iteration_seconds(signal, rank, _TYPICAL_COLUMNS)
@@ -107,7 +108,8 @@ class Preconditioner:
             if plan.neighbourhood:
                 building += cost.conditioning_seconds(size, rank + count, plan.neighbourhood.size)
             if plan.neighbourhood is _SPATIAL:
-                iterating /= 2  # What a higher rank could save at best.
+                # What a higher rank could save: little in the plane, and much while the remainder falls steeply.
+                iterating *= (1 / 2 if axes <= 2 else 1) * (3 if remainder < previous / 3 else 1)
             costly = (rank or plan.neighbourhood is _SPATIAL) and building > _BUILDING_SHARE * iterating
             if not count or costly or remainder <= _SMALL_REMAINDER:
                 return factor, plan
@@ -127,6 +129,7 @@ class Preconditioner:
             factor = torch.cat([factor, block])
             residual = (residual - torch.linalg.vector_norm(block, dim=0).square()).clamp_min(0)
             latest = block[-max(1, count // 4) :].square().mean(0)
+            previous = remainder
             remainder, share = (torch.stack([residual, latest]) / noise).mean(1).tolist()
             gain = share * size
             if 0 < axes <= 2 and not rank and remainder > _ROUGH:
