@@ -20,6 +20,7 @@ from .whitening import Diagonal, Neighbourhood, Vecchia, vecchia
 
 _SPATIAL, _SCATTERED = Neighbourhood(31, 0.0), Neighbourhood(7, 1.0)
 _TYPICAL_COLUMNS = 16
+_FEWEST_ITERATIONS = 5  # No rank saves these.
 _BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the time that the iterations are expected to.
 _SMALL_REMAINDER = 0.25  # Relative to the noise.
 _ROUGH = 100  # In one or two dimensions, neighbours alone do best if a first block leaves this remainder.
@@ -77,16 +78,17 @@ class Preconditioner:
 
     def _plan(self, rank: int, remainder: float, gain: float, axes: int, iteration_seconds: float) -> _Plan:
         """`remainder` is the mean variance that is left and `gain` the total that a pivot takes, relative to noise."""
-        plain = _Plan(None, 5 + 10 * math.sqrt(remainder), min(1.4, 0.55 * math.log1p(remainder)))
+        plain = _Plan(None, _FEWEST_ITERATIONS + 10 * math.sqrt(remainder), min(1.4, 0.55 * math.log1p(remainder)))
         if not axes or remainder <= _SMALL_REMAINDER:
             return plain
         if axes <= _MAX_SPATIAL_AXES:
             return _Plan(_SPATIAL, 15, 0.2)
         # About this many points are still correlated with each.
         crowd = gain / (1 + remainder)
-        iterations = min(4 + 1.8 * crowd, 5 + 4 * math.sqrt(remainder))
+        iterations = min(4 + 1.8 * crowd, _FEWEST_ITERATIONS + 4 * math.sqrt(remainder))
         setup = self.cost.search_seconds(self.size) + self.cost.conditioning_seconds(self.size, rank, _SCATTERED.size)
-        if setup > (plain.iterations - iterations) * iteration_seconds:
+        # Where the noise outweighs the remainder, neighbours have little to tell.
+        if remainder < 1 or setup > (plain.iterations - iterations) * iteration_seconds:
             return plain
         return _Plan(_SCATTERED, iterations, min(0.3 * math.log1p(crowd), plain.spread))
 
@@ -107,6 +109,8 @@ class Preconditioner:
             building, iterating = 3 * size * (rank + count) ** 2 * cost.flop, plan.iterations * iteration_seconds
             if plan.neighbourhood:
                 building += cost.conditioning_seconds(size, rank + count, plan.neighbourhood.size)
+            if not plan.neighbourhood:
+                iterating -= _FEWEST_ITERATIONS * iteration_seconds
             if plan.neighbourhood is _SPATIAL:
                 # What a higher rank could save: little in the plane, and much while the remainder falls steeply.
                 iterating *= (1 / 2 if axes <= 2 else 1) * (3 if remainder < previous / 3 else 1)
