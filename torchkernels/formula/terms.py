@@ -186,6 +186,19 @@ class Formula:
             through.append(TermGradient(term, adjoint, ZERO if term.fixed_weight else in_weight, in_point, slopes))
         return Gradient(tuple(terms), parameter_slopes(self.profile), tuple(through))
 
+    def axis_sums(self, through: TermGradient, in_rows: bool) -> list[tuple[int, bool, Expr]]:
+        """What each axis of a term adds to a row's sums: the slot, whether each axis has its own, and the slope.
+
+        The sums are those of the learnable parameters, and then of the row's axes.
+        """
+        term, learnable = through.term, self.learnable
+        sums = [(learnable.index(index), False, slope) for index, slope in through.in_parameters.items()]
+        if not term.fixed_weight:
+            sums.append((learnable.index(term.weight), True, through.in_weight))
+        if in_rows:
+            sums.append((len(learnable) + term.axis, True, through.in_point))
+        return [(slot, per_axis, slope) for slot, per_axis, slope in sums if slope is not ZERO]
+
 
 @lru_cache(maxsize=4096)
 def formula(

@@ -109,7 +109,7 @@ class Preconditioner:
             building, iterating = 3 * size * (rank + count) ** 2 * cost.flop, plan.iterations * iteration_seconds
             if plan.neighbourhood:
                 building += cost.conditioning_seconds(size, rank + count, plan.neighbourhood.size)
-            if not plan.neighbourhood:
+            else:
                 iterating -= _FEWEST_ITERATIONS * iteration_seconds
             if plan.neighbourhood is _SPATIAL:
                 # What a higher rank could save: little in the plane, and much while the remainder falls steeply.

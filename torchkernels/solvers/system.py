@@ -234,7 +234,7 @@ class System:
             return self.woodbury.terms(rhs).quadratic
         if self.factor is not None or self.batch_shape or not prior.numel():
             return self._explained_by_all(rhs, prior, residual_tolerance, upcoming)
-        columns, priors = rhs.double().mT.flatten(0, -2).mT, prior.flatten()
+        columns, priors = as_columns(rhs.double(), self.batch_shape)[0][0], prior.flatten()
         with torch.no_grad():
             otherwise = min(self._time_left(upcoming) / upcoming, self._solvers[0].seconds(len(priors)) / len(priors))
             explained = self._local.explained(columns, priors, residual_tolerance, otherwise / 2)

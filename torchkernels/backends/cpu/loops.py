@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from llvmlite import ir
 
-from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, node, ordered, square
+from ...formula.graph import WEIGHT, Expr, X, Y, factors, node, ordered, square
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
 from .vectors import INDEX, Index, Value, Vectors
@@ -308,17 +308,13 @@ class _Block:
                 self.load_rows(self.values, matrix, count, row_stride, stride, add)
 
     def through_axes(self, through: TermGradient, adjoints: Value, sums: Value, first: Index, count: Index) -> None:
-        code, term, learnable = self.code, through.term, self.formula.learnable
+        code, term = self.code, through.term
         leaves = self.axis_leaves(term, first)
         with code.loop(0, term.size) as axis:
-            targets: list[tuple[Index | int, Expr]] = [
-                (learnable.index(index), slope) for index, slope in through.in_parameters.items()
+            targets = [
+                (axis + slot if per_axis else slot, slope)
+                for slot, per_axis, slope in self.formula.axis_sums(through, self.variant.in_rows)
             ]
-            if not term.fixed_weight:
-                targets.append((axis + learnable.index(term.weight), through.in_weight))
-            if self.variant.in_rows:
-                targets.append((axis + len(learnable) + term.axis, through.in_point))
-            targets = [(place, slope) for place, slope in targets if slope is not ZERO]
             totals = [code.variable(0) for _ in targets]
             with code.loop(0, count) as column:
                 given = leaves(column, axis) | {ADJOINT: code.load(self.slot(adjoints, column))}

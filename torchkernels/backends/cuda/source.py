@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...formula.graph import WEIGHT, ZERO, Expr, X, Y, factors, ordered, quantity, square
+from ...formula.graph import WEIGHT, Expr, X, Y, factors, ordered, quantity, square
 from ...formula.primitives import PRIMITIVES, lower
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
@@ -420,18 +420,10 @@ class _Writer:
             slot += 1 + lifted.moments
 
     def through_axes(self, through: TermGradient, adjoint: str) -> None:
-        term, learnable = through.term, self.formula.learnable
-        for axis, leaves in self.axes(term):
-            targets: list[tuple[int, int | str, Expr]] = [
-                (learnable.index(index), 0, slope) for index, slope in through.in_parameters.items()
-            ]
-            if not term.fixed_weight:
-                targets.append((learnable.index(term.weight), axis, through.in_weight))
-            if self.variant.in_rows:
-                targets.append((len(learnable) + term.axis, axis, through.in_point))
-            targets = [target for target in targets if target[2] is not ZERO]
+        targets = self.formula.axis_sums(through, self.variant.in_rows)
+        for axis, leaves in self.axes(through.term):
             values = self.evaluate(
                 [part for *_, slope in targets for part in factors(slope)], leaves | {ADJOINT: adjoint}
             )
-            for (slot, offset, _), scale, tile in zip(targets, values[::2], values[1::2], strict=True):
-                self.add_row_sums(slot, offset, tile, scale)
+            for (slot, per_axis, _), scale, tile in zip(targets, values[::2], values[1::2], strict=True):
+                self.add_row_sums(slot, axis if per_axis else 0, tile, scale)
