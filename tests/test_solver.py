@@ -88,11 +88,24 @@ def test_training_ends_where_cholesky_training_does():
     assert relative_error(held_out(gps.iterative), held_out(gps.cholesky)) < 0.01
 
 
+@pytest.fixture
+def products(monkeypatch):
+    """Gains an entry for each product that the iterative solver takes."""
+    taken, multiply = [], Iterative._whitened_multiply
+    monkeypatch.setattr(Iterative, "_whitened_multiply", lambda *args: taken.append(1) or multiply(*args))
+    return taken
+
+
+def test_spatial_data_takes_few_iterations(products):
+    x = torch.rand(6000, 2)
+    with gps.iterative():
+        gps.loss(model(tk, x, torch.randn(6000), 0.03, 3e-3))
+    assert 0 < len(products) < 40
+
+
 @pytest.mark.parametrize(("num_dims", "lengthscale", "repeats"), [(2, 0.03, 1), (6, 0.4, 1), (6, 0.3, 2)])
-def test_neighbours_cut_the_iterations(num_dims, lengthscale, repeats, monkeypatch):
+def test_neighbours_cut_the_iterations(num_dims, lengthscale, repeats, products, monkeypatch):
     gp = model(tk, torch.rand(4000 // repeats, num_dims).repeat(repeats, 1), torch.randn(4000), lengthscale, 3e-3)
-    products, multiply = [], Iterative._whitened_multiply
-    monkeypatch.setattr(Iterative, "_whitened_multiply", lambda *args: products.append(1) or multiply(*args))
 
     def count():
         products.clear()
