@@ -61,12 +61,15 @@ def compile_call(name, num_dims, columns, dtype, capability):
     with (
         mock.patch.object(selection, "choose", lambda *_: launch.TritonTiles),
         mock.patch.object(selection, "is_small", lambda *_: False),
-        mock.patch.object(launch, "MIN_LIFTED_WORK", 0),
+        mock.patch.object(launch, "MIN_TENSOR_CORE_WORK", 0),
         mock.patch.object(launch, "MIN_MIRRORED_POINTS", 0),
         mock.patch.object(jit, "kernel", lambda variant: Compiling(kernel(variant), capability, compiled)),
         mock.patch.multiple(
             conversions,
-            **{name: Compiling(getattr(conversions, name), capability, compiled) for name in ("pack", "split", "lift")},
+            **{
+                name: Compiling(getattr(conversions, name), capability, compiled)
+                for name in ("pack", "split", "distance_operands")
+            },
         ),
     ):
         x = torch.randn(200, num_dims, dtype=dtype, requires_grad=True)

@@ -18,7 +18,7 @@ def seeded():
 @pytest.fixture
 def tensor_cores(monkeypatch):
     """Sends even small problems through the tensor cores' form of distances and dot products."""
-    monkeypatch.setattr("torchkernels.backends.cuda.launch.MIN_LIFTED_WORK", 0)
+    monkeypatch.setattr("torchkernels.backends.cuda.launch.MIN_TENSOR_CORE_WORK", 0)
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

@@ -4,15 +4,18 @@ import os
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+WARNINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]["filterwarnings"]
 
 
 def start(*arguments, cwd=None, **variables):
     paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
     threads = {"OMP_NUM_THREADS": "1"} if "PYTEST_XDIST_WORKER" in os.environ else {}
-    environment = os.environ | threads | {"PYTHONPATH": os.pathsep.join(paths), "MPLBACKEND": "agg"} | variables
+    fixed = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONWARNINGS": ",".join(WARNINGS), "MPLBACKEND": "agg"}
+    environment = os.environ | threads | fixed | variables
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(
         command, cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT

@@ -60,6 +60,7 @@ for lengthscale in (0.01, 0.5):
     both = [None, None]
     dist.all_gather_object(both, [part.detach() for part in actual])
     assert all(map(torch.equal, *both))
+dist.destroy_process_group()
 """)
 
 

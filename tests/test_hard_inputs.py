@@ -137,11 +137,11 @@ def test_coincident_points_give_exactly_one(make, num_dims, on, tensor_cores):
 @pytest.mark.parametrize("name", STATIONARY)
 def test_coincident_points_add_nothing_to_gradients(name):
     kernel, x = CASES[name].make(2), torch.tensor([[0.3, 0.7], [0.3, 0.7]], requires_grad=True)
-    in_x, *in_parameters = torch.autograd.grad(
+    x_slope, *parameter_slopes = torch.autograd.grad(
         kernel(x).to_dense().sum(), [x, *kernel.parameters()], materialize_grads=True
     )
-    assert in_x.abs().max() < 1e-6
-    for (parameter, _), slope in zip(kernel.named_parameters(), in_parameters, strict=True):
+    assert x_slope.abs().max() < 1e-6
+    for (parameter, _), slope in zip(kernel.named_parameters(), parameter_slopes, strict=True):
         assert "amplitude" in parameter or slope.abs().max() < 1e-6
 
 

@@ -47,8 +47,8 @@ def test_curvature_at_zero_distance(make, expected, through_product, backend):
     )
     with tk.settings.backend(backend):
         value = kernel(x, y) @ x.new_ones(1) if through_product else kernel(x, y).to_dense()
-        (in_x,) = torch.autograd.grad(value.sum(), x, create_graph=True)
-        assert torch.autograd.grad(in_x[0, 0], y)[0][0, 0].item() == pytest.approx(expected, rel=1e-5, abs=1e-12)
+        (x_slope,) = torch.autograd.grad(value.sum(), x, create_graph=True)
+        assert torch.autograd.grad(x_slope[0, 0], y)[0][0, 0].item() == pytest.approx(expected, rel=1e-5, abs=1e-12)
 
 
 class Using(torch.nn.Module):

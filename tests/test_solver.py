@@ -36,9 +36,8 @@ def problem(name, device="cpu"):
     x = torch.rand(n + 100, d, device=device)
     prior = model(gpytorch.kernels, x, x[:, 0], lengthscale, noise).double()
     with torch.no_grad():
-        y = (
-            prior.kernel(x.double()).add_jitter(noise).to_dense().cholesky() @ torch.randn(n + 100).to(x).double()
-        ).float()
+        root = torch.linalg.cholesky(prior.kernel(x.double()).add_jitter(noise).to_dense())
+        y = (root @ torch.randn(n + 100).to(root)).float()
     return (
         model(tk, x[:n], y[:n], lengthscale, noise),
         model(gpytorch.kernels, x[:n], y[:n], lengthscale, noise).double(),

@@ -91,8 +91,8 @@ class _Battery:
             self.require(
                 f"the gradient of {what} in argument {place}", relative_error(slopes[0][place], slopes[1][place]), True
             )
-        in_parameters = [torch.cat([slope.flatten() for slope in side[len(ours) :]]) for side in slopes]
-        self.require(f"the gradient of {what} in the parameters", relative_error(*in_parameters), True)
+        parameter_slopes = [torch.cat([slope.flatten() for slope in side[len(ours) :]]) for side in slopes]
+        self.require(f"the gradient of {what} in the parameters", relative_error(*parameter_slopes), True)
 
     def run(self) -> None:
         x, y = self.points(71), self.points(83)

@@ -46,7 +46,7 @@ class BlockedTiles(Tiles):
             result[b, i, j] = self._block(b, i, j)
         return result
 
-    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         higher_order = torch.is_grad_enabled()
         totals = [torch.zeros_like(self.parameters), torch.zeros_like(self.rows)]
         for b, i, j in self._blocks():
@@ -62,8 +62,8 @@ class BlockedTiles(Tiles):
                 ]
                 block = matrix(self.formula, inputs[0], inputs[1], self.columns[b, j])
                 slopes = torch.autograd.grad(
-                    block, inputs[: 1 + in_rows], weights, create_graph=higher_order, materialize_grads=True
+                    block, inputs[: 1 + wants_rows], weights, create_graph=higher_order, materialize_grads=True
                 )
             for total, where, slope in zip(totals, [(b,), (b, i)], slopes, strict=False):
                 total[where] += slope
-        return totals[0], totals[1] if in_rows else None
+        return totals[0], totals[1] if wants_rows else None

@@ -110,23 +110,23 @@ class _Elementwise(torch.autograd.Function):
         parameters, *inputs = ctx.saved_tensors
         program, targets = _pullback(ctx.program, ctx.needs_input_grad[1:], torch.is_grad_enabled())
         slopes = dict(zip(targets, run(program, parameters, *inputs, *cotangents) if targets else (), strict=True))
-        in_inputs = [
+        input_slopes = [
             _sum_to(slopes.pop(symbol), value.shape) if symbol in slopes else None
             for symbol, value in zip(ctx.program.symbols, inputs, strict=True)
         ]
-        in_parameters = None
+        parameter_slopes = None
         if slopes:
             sums = torch.stack([_sum_to(slope, parameters.shape[:-1]) for slope in slopes.values()], -1)
             index = indices_on(tuple(target.data for target in slopes), sums.device)
-            in_parameters = sums.new_zeros(parameters.shape).index_add(-1, index, sums)
-        return None, in_parameters, *in_inputs
+            parameter_slopes = sums.new_zeros(parameters.shape).index_add(-1, index, sums)
+        return None, parameter_slopes, *input_slopes
 
     @staticmethod
-    def jvp(ctx: Any, _: None, in_parameters: Tensor, *in_inputs: Tensor) -> tuple[Tensor, ...]:
+    def jvp(ctx: Any, _: None, parameter_slopes: Tensor, *input_slopes: Tensor) -> tuple[Tensor, ...]:
         parameters, *inputs = ctx.saved_tensors
         program, targets = _pushforward(ctx.program)
-        given = dict(zip(ctx.program.symbols, in_inputs, strict=True))
-        tangents = [given[target] if target in given else in_parameters[..., target.data] for target in targets]
+        given = dict(zip(ctx.program.symbols, input_slopes, strict=True))
+        tangents = [given[target] if target in given else parameter_slopes[..., target.data] for target in targets]
         return run(program, parameters, *inputs, *tangents)
 
 

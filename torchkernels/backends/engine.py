@@ -32,20 +32,20 @@ def slopes(
     gradient: Callable[[bool, Cotangent, bool], tuple[Tensor, Tensor | None]],
     cotangent: Cotangent,
     symmetric: bool,
-    in_rows: bool,
-    in_columns: bool,
+    wants_rows: bool,
+    wants_columns: bool,
 ) -> Slopes:
-    """All gradients, from `gradient(transposed, cotangent, in_rows)`, which knows only those of the rows."""
-    if symmetric and in_rows:
+    """All gradients, from `gradient(transposed, cotangent, wants_rows)`, which knows only those of the rows."""
+    if symmetric and wants_rows:
         # A point is both a row and a column. One pass over W + Wᵀ serves both, and counts the parameters twice.
-        in_parameters, in_points = gradient(False, cotangent.plus_transpose(), True)
-        return Slopes(in_parameters / 2, in_points, None)
+        parameter_slopes, point_slopes = gradient(False, cotangent.plus_transpose(), True)
+        return Slopes(parameter_slopes / 2, point_slopes, None)
     row_slopes = column_slopes = None
-    if in_columns:
-        in_parameters, column_slopes = gradient(True, cotangent.transposed(), True)
-    if in_rows or not in_columns:
-        in_parameters, row_slopes = gradient(False, cotangent, in_rows)
-    return Slopes(in_parameters, row_slopes, column_slopes)
+    if wants_columns:
+        parameter_slopes, column_slopes = gradient(True, cotangent.transposed(), True)
+    if wants_rows or not wants_columns:
+        parameter_slopes, row_slopes = gradient(False, cotangent, wants_rows)
+    return Slopes(parameter_slopes, row_slopes, column_slopes)
 
 
 class Engine:
@@ -135,30 +135,30 @@ class Engine:
             result += (rhs * 0).sum(1, keepdim=True)
         return self._all_rows(result.to(self.dtype))
 
-    def slopes(self, cotangent: Cotangent, in_rows: bool, in_columns: bool) -> Slopes:
+    def slopes(self, cotangent: Cotangent, wants_rows: bool, wants_columns: bool) -> Slopes:
         return slopes(
             lambda transposed, *args: (self.transposed if transposed else self)._gradient(*args),
             cotangent,
             self.symmetric,
-            in_rows,
-            in_columns,
+            wants_rows,
+            wants_columns,
         )
 
-    def _gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         if isinstance(cotangent, Stored):
-            return self.tiles.gradient(cotangent.to(self.tiles.rows.dtype), in_rows)
+            return self.tiles.gradient(cotangent.to(self.tiles.rows.dtype), wants_rows)
         tiles, rows, columns = self._check_ranks(cotangent.left)
         cotangent = LowRank(self._select(cotangent.left, rows), self._select(cotangent.right, columns))
         if tiles.shape[1]:
-            in_parameters, in_points = tiles.gradient(cotangent, in_rows)
+            parameter_slopes, point_slopes = tiles.gradient(cotangent, wants_rows)
         else:
-            in_parameters, in_points = torch.zeros_like(tiles.parameters), tiles.rows
-        in_parameters = sharing.total(in_parameters, self.group)
-        if in_points is None or not in_rows:
-            return in_parameters, None
+            parameter_slopes, point_slopes = torch.zeros_like(tiles.parameters), tiles.rows
+        parameter_slopes = sharing.total(parameter_slopes, self.group)
+        if point_slopes is None or not wants_rows:
+            return parameter_slopes, None
         if tiles.runs is not None:
-            in_points = in_points + (cotangent.right * 0).sum()
-        return in_parameters, self._all_rows(in_points)
+            point_slopes = point_slopes + (cotangent.right * 0).sum()
+        return parameter_slopes, self._all_rows(point_slopes)
 
     def _check_ranks(self, vectors: Tensor) -> _Layout:
         if self.group is not None:

@@ -90,7 +90,7 @@ class Tiles:
     def dense(self) -> Tensor:
         raise NotImplementedError
 
-    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         """The gradient of Σ cotangent ∘ K in the parameters and, if asked for, in the rows."""
         raise NotImplementedError
 
@@ -101,7 +101,7 @@ class CompiledTiles(Tiles):
     def _transposed_dense(self) -> Tensor:
         raise NotImplementedError
 
-    def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
+    def _row_gradients(self, cotangent: Cotangent, wants_rows: bool) -> Tensor:
         """Each row's share of the gradient, shaped (batch, n, learnable parameters [+ axes])."""
         raise NotImplementedError
 
@@ -111,18 +111,18 @@ class CompiledTiles(Tiles):
             return self._transposed_dense().mT.contiguous()
         return self.transposed._transposed_dense()
 
-    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
-        if not (in_rows or self.formula.learnable):
+    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
+        if not (wants_rows or self.formula.learnable):
             return torch.zeros_like(self.parameters), None
         by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
-        if by_rows and not in_rows and self.shape[2] >= TILE:
-            return self.transposed.gradient(cotangent.transposed(), in_rows)
-        sums, learnable = self._row_gradients(cotangent, in_rows), self.formula.learnable
-        in_parameters = sums[..., : len(learnable)].sum(1)
+        if by_rows and not wants_rows and self.shape[2] >= TILE:
+            return self.transposed.gradient(cotangent.transposed(), wants_rows)
+        sums, learnable = self._row_gradients(cotangent, wants_rows), self.formula.learnable
+        parameter_slopes = sums[..., : len(learnable)].sum(1)
         if len(learnable) < self.formula.num_parameters:
             index = indices_on(learnable, sums.device)
-            in_parameters = torch.zeros_like(self.parameters).index_copy_(1, index, in_parameters)
-        return in_parameters, sums[..., len(learnable) :] if in_rows else None
+            parameter_slopes = torch.zeros_like(self.parameters).index_copy_(1, index, parameter_slopes)
+        return parameter_slopes, sums[..., len(learnable) :] if wants_rows else None
 
     def schedule(self, wanted_splits: int) -> tuple[Runs, int]:
         """The columns to visit, and into how many parts they are split to give parallel work."""

@@ -182,8 +182,8 @@ class _GramGradient(torch.autograd.Function):
         from_rows = left * cotangent.sum(-1, keepdim=True) - cotangent @ right
         from_columns = right * cotangent.sum(-2).unsqueeze(-1) - cotangent.mT @ left
         spreads = (left * from_rows).sum(-2, keepdim=True) + (right * from_columns).sum(-2, keepdim=True)
-        in_x, in_y = (
+        x_slope, y_slope = (
             2 * weight * side if needed else None
             for side, needed in zip((from_rows, from_columns), ctx.needs_input_grad[1:], strict=False)
         )
-        return None, in_x, in_y, 2 * spreads / weight.where(weight != 0, 1)
+        return None, x_slope, y_slope, 2 * spreads / weight.where(weight != 0, 1)

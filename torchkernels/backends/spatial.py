@@ -58,7 +58,7 @@ def tile_order(points: Tensor, scales: Tensor) -> Tensor:
     return order
 
 
-def in_tiles(values: Tensor) -> Tensor:
+def split_into_tiles(values: Tensor) -> Tensor:
     """(tiles, TILE, ...), with the last entry repeated to fill the last tile."""
     spare = values[-1:].expand(-len(values) % TILE, *values.shape[1:])
     return torch.cat([values, spare]).unflatten(0, (-1, TILE))
@@ -102,8 +102,8 @@ def sort_if_sparse(formula: Formula, parameters: Tensor, points: Tensor) -> Sort
 
 def near_runs(formula: Formula, parameters: Tensor, rows: Tensor, sorting: Sorting) -> Runs:
     """For each tile of `rows`, the runs of sorted points that are not negligible."""
-    low, high = torch.aminmax(in_tiles(sorting.points), dim=1)
-    row_low, row_high = (low, high) if rows is sorting.points else torch.aminmax(in_tiles(rows), dim=1)
+    low, high = torch.aminmax(split_into_tiles(sorting.points), dim=1)
+    row_low, row_high = (low, high) if rows is sorting.points else torch.aminmax(split_into_tiles(rows), dim=1)
 
     def near(box_low: Tensor, box_high: Tensor, tiles: Tensor | slice) -> Tensor:
         gaps = torch.maximum(box_low[:, None] - high[tiles], low[tiles] - box_high[:, None]).clamp_min_(0)

@@ -83,9 +83,9 @@ class TermGradient(NamedTuple):
     term: Term
     adjoint: Expr
     """∂profile/∂term."""
-    in_weight: Expr
-    in_point: Expr
-    in_parameters: dict[int, Expr]
+    weight_slope: Expr
+    point_slope: Expr
+    parameter_slopes: dict[int, Expr]
 
 
 class Gradient(NamedTuple):
@@ -93,15 +93,15 @@ class Gradient(NamedTuple):
 
     terms: tuple[Term, ...]
     """The formula's terms, then the helpers that its products and maxima need."""
-    in_parameters: dict[int, Expr]
+    parameter_slopes: dict[int, Expr]
     through_terms: tuple[TermGradient, ...]
 
-    def passing(self, in_rows: bool) -> list[TermGradient]:
+    def passing(self, wants_rows: bool) -> list[TermGradient]:
         """The terms that have a gradient to pass on."""
         return [
             through
             for through in self.through_terms
-            if in_rows or through.in_parameters or through.in_weight is not ZERO
+            if wants_rows or through.parameter_slopes or through.weight_slope is not ZERO
         ]
 
     @property
@@ -181,22 +181,24 @@ class Formula:
                 # Coincident points add nothing: exactly so for a smooth kernel, by convention at a kink.
                 adjoint = if_less(quantity(index), TINY, 0, adjoint)
             share = ADJOINT * _share(term, quantity(index), terms)
-            slopes = {slot: share * slope for slot, slope in parameter_slopes(term.element).items()}
-            in_weight, in_point = (share * derivative(term.element, symbol) for symbol in (WEIGHT, X))
-            through.append(TermGradient(term, adjoint, ZERO if term.fixed_weight else in_weight, in_point, slopes))
-        return Gradient(tuple(terms), parameter_slopes(self.profile), tuple(through))
+            slopes = {slot: share * slope for slot, slope in _slopes_by_parameter(term.element).items()}
+            weight_slope, point_slope = (share * derivative(term.element, symbol) for symbol in (WEIGHT, X))
+            through.append(
+                TermGradient(term, adjoint, ZERO if term.fixed_weight else weight_slope, point_slope, slopes)
+            )
+        return Gradient(tuple(terms), _slopes_by_parameter(self.profile), tuple(through))
 
-    def axis_sums(self, through: TermGradient, in_rows: bool) -> list[tuple[int, bool, Expr]]:
+    def axis_sums(self, through: TermGradient, wants_rows: bool) -> list[tuple[int, bool, Expr]]:
         """What each axis of a term adds to a row's sums: the slot, whether each axis has its own, and the slope.
 
         The sums are those of the learnable parameters, and then of the row's axes.
         """
         term, learnable = through.term, self.learnable
-        sums = [(learnable.index(index), False, slope) for index, slope in through.in_parameters.items()]
+        sums = [(learnable.index(index), False, slope) for index, slope in through.parameter_slopes.items()]
         if not term.fixed_weight:
-            sums.append((learnable.index(term.weight), True, through.in_weight))
-        if in_rows:
-            sums.append((len(learnable) + term.axis, True, through.in_point))
+            sums.append((learnable.index(term.weight), True, through.weight_slope))
+        if wants_rows:
+            sums.append((len(learnable) + term.axis, True, through.point_slope))
         return [(slot, per_axis, slope) for slot, per_axis, slope in sums if slope is not ZERO]
 
 
@@ -207,7 +209,7 @@ def formula(
     return Formula(profile, terms, num_axes, num_parameters, smooth, decays)
 
 
-def parameter_slopes(root: Expr) -> dict[int, Expr]:
+def _slopes_by_parameter(root: Expr) -> dict[int, Expr]:
     slopes = {found.data: derivative(root, found) for found in ordered([root]) if found.op == "parameter"}
     return {index: slope for index, slope in slopes.items() if slope is not ZERO}
 

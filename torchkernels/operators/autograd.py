@@ -37,13 +37,13 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         rhs, parameters, rows, columns = ctx.saved_tensors
-        in_rhs = None
+        rhs_slope = None
         if ctx.needs_input_grad[1]:
             points = (rows, None) if columns is None else (columns, rows)
-            in_rhs = Product.apply(ctx.engine.transposed, cotangent, parameters, *points)
+            rhs_slope = Product.apply(ctx.engine.transposed, cotangent, parameters, *points)
         if any(ctx.needs_input_grad[2:]):
-            return None, in_rhs, *gradients(ctx.engine, LowRank(cotangent, rhs), parameters, rows, columns)
-        return None, in_rhs, None, None, None
+            return None, rhs_slope, *gradients(ctx.engine, LowRank(cotangent, rhs), parameters, rows, columns)
+        return None, rhs_slope, None, None, None
 
 
 class Dense(torch.autograd.Function):

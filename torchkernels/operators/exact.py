@@ -43,10 +43,10 @@ class Solve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         solution, *tensors = ctx.saved_tensors
-        in_rhs = Solve.apply(*ctx.arguments, cotangent, *tensors)
+        rhs_slope = Solve.apply(*ctx.arguments, cotangent, *tensors)
         if not any(ctx.needs_input_grad[4:]):
-            return None, None, None, in_rhs, *[None] * len(tensors)
-        return None, None, None, in_rhs, *ctx.arguments[0]._bilinear_derivative(-in_rhs, solution)
+            return None, None, None, rhs_slope, *[None] * len(tensors)
+        return None, None, None, rhs_slope, *ctx.arguments[0]._bilinear_derivative(-rhs_slope, solution)
 
 
 def differentiable_solve(operator: LinearOperator, system: System, rhs: Tensor, *accuracy: Any) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends.blocked import block_elements
 from ..backends.interface import TILE
-from ..backends.spatial import in_tiles, tile_order
+from ..backends.spatial import split_into_tiles, tile_order
 
 _NEAR_TILES = (5, 9, 20)  # Searched around each tile, in one, two, and more dimensions.
 _LEVEL_RATIO = 4
@@ -30,7 +30,7 @@ def earlier_neighbours(points: Tensor, count: int) -> Tensor:
 
 
 def _search(points: Tensor, order: Tensor, count: int, near_tiles: int) -> Tensor:
-    index = in_tiles(order)
+    index = split_into_tiles(order)
     tiles = points[index]
     centres = tiles.mean(1)
     # The repeats that fill the last tile are nobody's neighbours.

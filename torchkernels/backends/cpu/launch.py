@@ -32,11 +32,11 @@ class NumbaTiles(CompiledTiles):
     def matmul(self, rhs: Tensor) -> Tensor:
         return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
 
-    def gradient(self, cotangent: Cotangent, in_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         batch, n, _ = self.shape
-        plain = in_rows or self.runs is not None or not isinstance(cotangent, LowRank) or self.transposed is not self
+        plain = wants_rows or self.runs is not None or not isinstance(cotangent, LowRank) or self.transposed is not self
         if plain or n < 4 * TILE or batch * n * n * (self.formula.num_axes + _PROFILE_COST) < _MIN_HALVED_WORK:
-            return super().gradient(cotangent, in_rows)
+            return super().gradient(cotangent, wants_rows)
         # The parameters take the same gradient from a pair and its mirror image, so half of the tiles will do.
         edges = torch.arange(0, n + TILE, TILE, device="cpu").clamp_max(n)
         groups = torch.arange(len(edges), device="cpu")
@@ -46,15 +46,15 @@ class NumbaTiles(CompiledTiles):
         )
         return diagonal.gradient(cotangent, False)[0] + upper.gradient(cotangent.plus_transpose(), False)[0], None
 
-    def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
+    def _row_gradients(self, cotangent: Cotangent, wants_rows: bool) -> Tensor:
         arguments: dict[str, Any]
         if isinstance(cotangent, LowRank):
-            variant = self._variant("low_rank_gradient", in_rows)
+            variant = self._variant("low_rank_gradient", wants_rows)
             left, right = (factor.contiguous() for factor in cotangent)
             arguments = {"left": left, "right": right, "width": left.shape[-1]}
         else:
             matrix = cotangent.matrix
-            variant = self._variant("stored_gradient", in_rows)
+            variant = self._variant("stored_gradient", wants_rows)
             arguments = dict(zip(("batch_stride", "row_stride", "column_stride"), matrix.stride(), strict=True))
             arguments |= {"left": matrix, "symmetrised": int(cotangent.symmetrised)}
         return self._row_sums(variant, variant.num_sums, **arguments)
@@ -65,12 +65,12 @@ class NumbaTiles(CompiledTiles):
         self._run(self._variant("dense"), ceil_div(m, _DENSE_COLUMNS), out=out)
         return out
 
-    def _variant(self, task: Any, in_rows: bool = False) -> Variant:
+    def _variant(self, task: Any, wants_rows: bool = False) -> Variant:
         dtype, n = self.rows.dtype, self.shape[1]
         register_bytes, registers = register_shape()
         register_lanes = register_bytes // dtype.itemsize
         lanes = 4 if n <= 4 else register_lanes if n <= 32 else register_lanes * registers
-        return Variant(self.formula, task, in_rows, dtype, lanes, register_lanes)
+        return Variant(self.formula, task, wants_rows, dtype, lanes, register_lanes)
 
     def _row_sums(self, variant: Variant, count: int, **arguments: Any) -> Tensor:
         batch, n, m = self.shape

@@ -29,7 +29,7 @@ class Variant(NamedTuple):
 
     formula: Formula
     task: Literal["matmul", "dense", "low_rank_gradient", "stored_gradient"]
-    in_rows: bool
+    wants_rows: bool
     dtype: torch.dtype
     lanes: int
     register_lanes: int
@@ -44,7 +44,7 @@ class Variant(NamedTuple):
 
     @property
     def num_sums(self) -> int:
-        return len(self.formula.learnable) + self.in_rows * self.formula.num_axes
+        return len(self.formula.learnable) + self.wants_rows * self.formula.num_axes
 
     def scratch_vectors(self, width: int) -> int:
         return self.formula.num_axes + (2 * len(self.terms) + 1) * self.chunk + width + self.num_sums
@@ -248,9 +248,9 @@ class _Block:
             self.load_cotangent(first, count)
             slopes = [
                 (self.slot(sums, self.formula.learnable.index(index)), slope)
-                for index, slope in plan.in_parameters.items()
+                for index, slope in plan.parameter_slopes.items()
             ]
-            adjoints = [through.adjoint for through in plan.passing(self.variant.in_rows)]
+            adjoints = [through.adjoint for through in plan.passing(self.variant.wants_rows)]
             totals = [code.variable(0) for _ in slopes]
             with code.loop(0, count) as column:
                 weight = code.load(self.slot(self.values, column))
@@ -264,7 +264,7 @@ class _Block:
                     code.store(value, self.slot(buffer, column))
             for (target, _), total in zip(slopes, totals, strict=True):
                 code.add_to(target, code.load(total))
-            for through, buffer in zip(plan.passing(self.variant.in_rows), self.adjoints, strict=False):
+            for through, buffer in zip(plan.passing(self.variant.wants_rows), self.adjoints, strict=False):
                 self.through_axes(through, buffer, sums, first, count)
 
     def load_cotangent(self, first: Index, count: Index) -> None:
@@ -313,7 +313,7 @@ class _Block:
         with code.loop(0, term.size) as axis:
             targets = [
                 (axis + slot if per_axis else slot, slope)
-                for slot, per_axis, slope in self.formula.axis_sums(through, self.variant.in_rows)
+                for slot, per_axis, slope in self.formula.axis_sums(through, self.variant.wants_rows)
             ]
             totals = [code.variable(0) for _ in targets]
             with code.loop(0, count) as column:

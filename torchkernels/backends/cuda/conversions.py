@@ -106,7 +106,9 @@ def _sum(left, right, place, digit, unit: tl.constexpr, on_left, on_right):
     do_not_specialize=["rows", "padded_rows", "size", "depth", "rest_start", "sides", "precise"],
     do_not_specialize_on_alignment=["points", "radii"],
 )
-def lift(points, radii, left, right, units, cuts, reach, rows, padded_rows, size, depth, rest_start, sides, precise):
+def distance_operands(
+    points, radii, left, right, units, cuts, reach, rows, padded_rows, size, depth, rest_start, sides, precise
+):
     """Squared distances from float64 points. Bit 0 of `sides` writes the rows' operands, and bit 1 the columns'.
 
     The furthest point is scaled to `reach`. Two groups of columns, from 0 and from `rest_start`, each hold the

@@ -16,13 +16,13 @@ from ..spatial import largest_value
 from . import operands
 from .jit import launch
 from .operands import PADDING, Distances, Factors, pad_rows, padded
-from .source import Lifted, Shape, Variant, moment_width
+from .source import Shape, TensorCoreTerm, Variant, moment_width
 
-MIN_LIFTED_AXES = 5
+MIN_TENSOR_CORE_AXES = 5
 """Under this many axes, tensor cores serve only products with several columns that need no guard."""
-MIN_LIFTED_WORK = 2**31
+MIN_TENSOR_CORE_WORK = 2**31
 """Under this many pairs times axes, differences take less time than preparing the tensor cores' operands."""
-_MIN_DENSE_LIFTED_AXES = 17  # With fewer, writing the matrix is the bottleneck.
+_MIN_DENSE_TENSOR_CORE_AXES = 17  # With fewer, writing the matrix is the bottleneck.
 _MAX_CANCELLATION = {torch.float32: 100, torch.float64: 1e4}
 MIN_MIRRORED_POINTS = 16384
 _MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
@@ -31,7 +31,7 @@ _MAX_SUMMED_TILES = 4096
 _MAX_PARTIAL_SUMS = 2**25
 
 
-class _LiftedTerm(NamedTuple):
+class _TermOperands(NamedTuple):
     factors: Factors
     distances: Distances | None
     x: Tensor
@@ -89,7 +89,7 @@ class TritonTiles(CompiledTiles):
         # The unit of the fixed-point sums, none of which can exceed k(0) · Σ|right|.
         units = torch.linalg.vector_norm(right, 1, 1, dtype=torch.float64) * self._unit_peaks
         mirror = torch.zeros_like(right, dtype=torch.int64)
-        shape = _MIRRORED_SHAPE if self.formula.num_axes < MIN_LIFTED_AXES else variant.shape
+        shape = _MIRRORED_SHAPE if self.formula.num_axes < MIN_TENSOR_CORE_AXES else variant.shape
         variant = variant._replace(mirrored=True, shape=shape)
         upper = self._row_sums(variant, (n, 1), right=right, width=1, mirror=mirror, units=units)
         return upper.add_(mirror[:, :n, None] * units[:, None, None])
@@ -110,10 +110,10 @@ class TritonTiles(CompiledTiles):
             self._run(variant, max(self._splits(variant, 1, m), ceil_div(m, 4 * TILE)), out=out)
         return out
 
-    def _row_gradients(self, cotangent: Cotangent, in_rows: bool) -> Tensor:
+    def _row_gradients(self, cotangent: Cotangent, wants_rows: bool) -> Tensor:
         with self._on_device():
-            sums = self._gradient(cotangent, in_rows, moments=True)
-            return self._gradient(cotangent, in_rows, moments=False) if sums is None else sums
+            sums = self._gradient(cotangent, wants_rows, moments=True)
+            return self._gradient(cotangent, wants_rows, moments=False) if sums is None else sums
 
     def _row_sums(self, variant: Variant, shape: tuple[int, int], blocks: int = 1, **arguments: Any) -> Tensor:
         splits = self._splits(variant, blocks, _MAX_PARTIAL_SUMS // (self.shape[0] * shape[0] * shape[1]))
@@ -129,35 +129,35 @@ class TritonTiles(CompiledTiles):
         with torch.cuda.device_of(self.rows), torch.autocast(self.rows.device.type, enabled=False):
             yield
 
-    def _gradient(self, cotangent: Cotangent, in_rows: bool, moments: bool) -> Any:
+    def _gradient(self, cotangent: Cotangent, wants_rows: bool, moments: bool) -> Any:
         """None if summing through moments cancelled too many digits."""
         _, n, m = self.shape
         arguments: dict[str, Any]
         if isinstance(cotangent, LowRank):
             left, right, units, chunks, depth = operands.inner_products(*cotangent)
             right[:, m:] = 0
-            variant = self._variant("low_rank_gradient", moments, in_rows=in_rows, cotangent_chunks=chunks)
+            variant = self._variant("low_rank_gradient", moments, wants_rows=wants_rows, cotangent_chunks=chunks)
             arguments = {"left": left, "right": right, "units": units, "depth": depth // 16, "used": depth}
         else:
             task = "symmetrised_gradient" if cotangent.symmetrised else "stored_gradient"
-            variant = self._variant(task, moments, in_rows=in_rows)
+            variant = self._variant(task, moments, wants_rows=wants_rows)
             arguments = dict(
                 zip(("batch_stride", "row_stride", "column_stride"), cotangent.matrix.stride(), strict=True)
             )
             arguments["left"] = cotangent.matrix
-        summed = [lifted for lifted in variant.lifted if lifted.moments]
-        for lifted in summed:
-            y = self._lifted(lifted.term).y
-            powers = torch.cat([y, y.square()], -1) if self.formula.terms[lifted.term].distance else y
-            packed = operands.pack(powers.to(self.rows.dtype), moment_width(lifted.moments))
-            arguments |= {f"moments{lifted.term}": packed.blocks, f"largest{lifted.term}": packed.largest}
+        summed = [core for core in variant.on_tensor_cores if core.moments]
+        for core in summed:
+            y = self._operands(core.term).y
+            powers = torch.cat([y, y.square()], -1) if self.formula.terms[core.term].distance else y
+            packed = operands.pack(powers.to(self.rows.dtype), moment_width(core.moments))
+            arguments |= {f"moments{core.term}": packed.blocks, f"largest{core.term}": packed.largest}
 
-        sizes = [variant.num_direct_sums, *(1 + lifted.moments for lifted in summed)]
+        sizes = [variant.num_direct_sums, *(1 + core.moments for core in summed)]
         sums, *all_moments = self._row_sums(variant, (sum(sizes), n), num_sums=sum(sizes), **arguments).mT.split(
             sizes, -1
         )
-        for lifted, term_moments in zip(summed, all_moments, strict=True):
-            if not self._add_moments(sums, self.formula.terms[lifted.term], self._lifted(lifted.term).x, term_moments):
+        for core, term_moments in zip(summed, all_moments, strict=True):
+            if not self._add_moments(sums, self.formula.terms[core.term], self._operands(core.term).x, term_moments):
                 return None
         return sums
 
@@ -174,13 +174,13 @@ class TritonTiles(CompiledTiles):
             )
             if ((next(norms) > _MAX_CANCELLATION[sums.dtype] * next(norms)) | (weight == 0).any(-1)[:, 0]).any():
                 return False
-            in_weight, in_point = 2 / weight * spreads, 2 * weight * offsets
+            weight_slope, point_slope = 2 / weight * spreads, 2 * weight * offsets
         else:
-            in_weight, in_point = x * first, weight * first
+            weight_slope, point_slope = x * first, weight * first
         if not term.fixed_weight:
-            sums.narrow(-1, learnable.index(term.weight), term.size).add_(in_weight)
+            sums.narrow(-1, learnable.index(term.weight), term.size).add_(weight_slope)
         if sums.shape[-1] > len(learnable):
-            sums.narrow(-1, len(learnable) + term.axis, term.size).add_(in_point)
+            sums.narrow(-1, len(learnable) + term.axis, term.size).add_(point_slope)
         return True
 
     def _weight(self, term: Term) -> Tensor:
@@ -192,50 +192,54 @@ class TritonTiles(CompiledTiles):
         return columns if self.rows is self.columns else pad_rows(self.rows).mT.contiguous(), columns
 
     @cached_property
-    def _lifted_terms(self) -> dict[int, Any]:
+    def _operands_by_term(self) -> dict[int, Any]:
         return {}
 
-    def _lifted(self, index: int) -> Any:
-        """A `_LiftedTerm`, or None where its points are not finite."""
-        if index not in self._lifted_terms:
+    def _operands(self, index: int) -> Any:
+        """A `_TermOperands`, or None where its points are not finite."""
+        if index not in self._operands_by_term:
             term = self.formula.terms[index]
             y = self.columns.narrow(-1, term.axis, term.size)
             x = y if self.rows is self.columns else self.rows.narrow(-1, term.axis, term.size)
             if term.is_dot:
-                self._lifted_terms[index] = _LiftedTerm(operands.inner_products(x * self._weight(term), y), None, x, y)
+                self._operands_by_term[index] = _TermOperands(
+                    operands.inner_products(x * self._weight(term), y), None, x, y
+                )
             else:
                 x, y = centred(x, None if x is y else y, self._weight(term))
                 distances = operands.squared_distances(x, y, self.rows.dtype, self.formula.smooth)
-                self._lifted_terms[index] = distances and _LiftedTerm(distances.factors, distances, x, y)
-        return self._lifted_terms[index]
+                self._operands_by_term[index] = distances and _TermOperands(distances.factors, distances, x, y)
+        return self._operands_by_term[index]
 
     def _variant(self, task: Any, moments: bool = False, **options: Any) -> Variant:
         batch, n, m = self.shape
-        lifted = []
-        summed = {through.term for through in self.formula.gradient.passing(options["in_rows"])} if moments else ()
+        chosen = []
+        summed = {through.term for through in self.formula.gradient.passing(options["wants_rows"])} if moments else ()
         relaxed = task == "matmul" and self.formula.smooth
-        fewest_axes = MIN_LIFTED_AXES if task in ("matmul", "low_rank_gradient") else _MIN_DENSE_LIFTED_AXES
+        fewest_axes = MIN_TENSOR_CORE_AXES if task in ("matmul", "low_rank_gradient") else _MIN_DENSE_TENSOR_CORE_AXES
         plain = relaxed and options["width"] > 1 and self.runs is None and len(self.formula.terms) == 1
         for index, term in enumerate(self.formula.terms):
             wide = term.size >= fewest_axes
-            worthwhile = (wide or (plain and term.size > 1)) and batch * n * m * term.size >= MIN_LIFTED_WORK
-            found = self._lifted(index) if worthwhile and (term.is_euclidean or term.is_dot) else None
+            worthwhile = (wide or (plain and term.size > 1)) and batch * n * m * term.size >= MIN_TENSOR_CORE_WORK
+            found = self._operands(index) if worthwhile and (term.is_euclidean or term.is_dot) else None
             if found is None:
                 continue
             guarded = term.distance and (found.distances.needs_cuts or not relaxed)
             if wide or not guarded:
                 columns = (term in summed) * term.size * (1 + term.distance)
-                lifted.append(Lifted(index, found.factors.chunks, found.factors.left.shape[-1], guarded, columns))
+                chosen.append(
+                    TensorCoreTerm(index, found.factors.chunks, found.factors.left.shape[-1], guarded, columns)
+                )
         shape = _tile_shape(
             task,
             self.rows.dtype,
             n,
             options.get("width", 0),
-            sum(term.depth for term in lifted),
+            sum(term.depth for term in chosen),
             self.runs is not None,
             _is_heavy(self.formula),
         )
-        return Variant(self.formula, task, self.rows.dtype, shape, tuple(lifted), **options)
+        return Variant(self.formula, task, self.rows.dtype, shape, tuple(chosen), **options)
 
     def _splits(self, variant: Variant, blocks: int, affordable: int) -> int:
         batch, n, m = self.shape
@@ -257,8 +261,8 @@ class TritonTiles(CompiledTiles):
             "splits": splits,
             "sparse": int(self.runs is not None),
         }
-        for index in (lifted.term for lifted in variant.lifted):
-            factors, distances, *_ = self._lifted(index)
+        for index in (core.term for core in variant.on_tensor_cores):
+            factors, distances, *_ = self._operands(index)
             given |= {f"{name}{index}": value for name, value in factors._asdict().items()}
             if distances:
                 given[f"cuts{index}"] = distances.cuts

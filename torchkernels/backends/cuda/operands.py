@@ -134,6 +134,6 @@ def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype, smooth: b
     for points, sides in [(left, 3)] if right is left else [(left, 1), (right, 2)]:
         target = targets[sides // 2]
         sizes = _GRID - size**0.5, points.shape[1], target.shape[1], size, exact + rest, exact, sides, int(precise)
-        _convert(conversions.lift, target, points.contiguous(), radii, *targets, units, cuts, *sizes)
+        _convert(conversions.distance_operands, target, points.contiguous(), radii, *targets, units, cuts, *sizes)
     factors = Factors(targets[0], targets[1], units, chunks, exact + (rest if precise else 6 + 2 * size))
     return Distances(factors, cuts, radius > 64)

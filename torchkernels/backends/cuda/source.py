@@ -36,7 +36,7 @@ _SIZES = (
 _MAX_UNROLLED_AXES = 12
 
 
-class Lifted(NamedTuple):
+class TensorCoreTerm(NamedTuple):
     """A term that tensor cores compute."""
 
     term: int
@@ -66,8 +66,8 @@ class Variant(NamedTuple):
     task: Literal["matmul", "dense", "low_rank_gradient", "stored_gradient", "symmetrised_gradient"]
     dtype: torch.dtype
     shape: Shape
-    lifted: tuple[Lifted, ...] = ()
-    in_rows: bool = False
+    on_tensor_cores: tuple[TensorCoreTerm, ...] = ()
+    wants_rows: bool = False
     width: int = 0
     """The right-hand columns of one product."""
     looped_width: bool = False
@@ -78,7 +78,7 @@ class Variant(NamedTuple):
 
     @property
     def num_direct_sums(self) -> int:
-        return len(self.formula.learnable) + self.in_rows * self.formula.num_axes
+        return len(self.formula.learnable) + self.wants_rows * self.formula.num_axes
 
     def pointers(self) -> list[str]:
         names = [
@@ -95,10 +95,10 @@ class Variant(NamedTuple):
             "bounds",
         ]
         per_term = ("left", "right", "units", "cuts", "moments", "largest")
-        return names + [f"{name}{lifted.term}" for lifted in self.lifted for name in per_term]
+        return names + [f"{name}{core.term}" for core in self.on_tensor_cores for name in per_term]
 
     def sizes(self) -> list[str]:
-        return [*_SIZES, *(f"used{lifted.term}" for lifted in self.lifted)]
+        return [*_SIZES, *(f"used{core.term}" for core in self.on_tensor_cores)]
 
 
 def moment_width(columns: int) -> int:
@@ -249,7 +249,7 @@ class _Writer:
         self.line(f"{total} = {anchored(f'tl.full({self.tile}, {term.initial}, {self.float})')}")
         # A shared weight's power of two scales each point exactly, and the rest of it waits until after the sum.
         shared = term.is_euclidean and term.fixed_weight and unroll and 1 < term.size <= _MAX_UNROLLED_AXES
-        factored = shared and self.variant.dtype == torch.float32 and not self.variant.in_rows
+        factored = shared and self.variant.dtype == torch.float32 and not self.variant.wants_rows
         if factored:
             weight = self.hoist(f"tl.load(parameters + {term.weight})")
             power, term = self.hoist(f"float16_scales({weight})[1]"), replace(term, element=square(X - Y))
@@ -288,13 +288,13 @@ class _Writer:
 
     def term(self, index: int, term: Term) -> None:
         total = f"term{index}"
-        lifted = next((lifted for lifted in self.variant.lifted if lifted.term == index), None)
-        if lifted is None:
+        core = next((core for core in self.variant.on_tensor_cores if core.term == index), None)
+        if core is None:
             self.reduce(total, term, unroll=True)
         else:
-            product = self.factored(str(index), lifted.chunks, lifted.depth)
+            product = self.factored(str(index), core.chunks, core.depth)
             self.line(f"{total} = tl.abs({product})" if term.distance else f"{total} = {product}")
-            if lifted.guarded:
+            if core.guarded:
                 cuts = self.hoist(f"tl.load(cuts{index} + batch * padded_n + i)")
                 with self.block(f"if tl.min(tl.min({total}, 1) - {cuts}) <= 0:"):
                     self.reduce(total, term, unroll=False)
@@ -399,28 +399,30 @@ class _Writer:
         plan, learnable = self.formula.gradient, self.formula.learnable
         weights = self.cotangent()
         values = self.evaluate(
-            [*plan.in_parameters.values(), *(through.adjoint for through in plan.passing(self.variant.in_rows))]
+            [*plan.parameter_slopes.values(), *(through.adjoint for through in plan.passing(self.variant.wants_rows))]
         )
         values = [self.let(f"{weights} * {value}") for value in values]
-        for index, value in zip(plan.in_parameters, values, strict=False):
+        for index, value in zip(plan.parameter_slopes, values, strict=False):
             self.add_row_sums(learnable.index(index), 0, value, "1")
         slot = self.variant.num_direct_sums
-        moments = {plan.terms[lifted.term]: lifted for lifted in self.variant.lifted if lifted.moments}
-        for through, adjoint in zip(plan.passing(self.variant.in_rows), values[len(plan.in_parameters) :], strict=True):
-            lifted = moments.get(through.term)
-            if lifted is None:
+        moments = {plan.terms[core.term]: core for core in self.variant.on_tensor_cores if core.moments}
+        for through, adjoint in zip(
+            plan.passing(self.variant.wants_rows), values[len(plan.parameter_slopes) :], strict=True
+        ):
+            core = moments.get(through.term)
+            if core is None:
                 self.through_axes(through, adjoint)
                 continue
-            width, target = moment_width(lifted.moments), self.hoist(self.sums_at(slot + 1))
+            width, target = moment_width(core.moments), self.hoist(self.sums_at(slot + 1))
             self.add_row_sums(slot, 0, adjoint, "1")
-            operands = f"moments{lifted.term}", f"largest{lifted.term}"
+            operands = f"moments{core.term}", f"largest{core.term}"
             self.product(
-                adjoint, *operands, str(lifted.moments), width, lifted.moments > width, target, "n.to(tl.int64)", "1"
+                adjoint, *operands, str(core.moments), width, core.moments > width, target, "n.to(tl.int64)", "1"
             )
-            slot += 1 + lifted.moments
+            slot += 1 + core.moments
 
     def through_axes(self, through: TermGradient, adjoint: str) -> None:
-        targets = self.formula.axis_sums(through, self.variant.in_rows)
+        targets = self.formula.axis_sums(through, self.variant.wants_rows)
         for axis, leaves in self.axes(through.term):
             values = self.evaluate(
                 [part for *_, slope in targets for part in factors(slope)], leaves | {ADJOINT: adjoint}
