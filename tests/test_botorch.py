@@ -77,7 +77,6 @@ with tk.settings.memory_budget(2**22):
     actual = iterated.posterior(x[:9] + 0.01)
     assert relative_error(actual.mean, expected.mean) < 1e-6
     assert relative_error(actual.variance, expected.variance) < 1e-2
-systems = [gp.prediction_strategy._cache().system for gp in (exact, iterated)]
-assert [system.factor is not None for system in systems] == [True, False]
+assert [gp.prediction_strategy.observations.solver.is_direct for gp in (exact, iterated)] == [True, False]
 """
     )

@@ -8,10 +8,10 @@ from linear_operator.operators import DiagLinearOperator
 
 import torchkernels as tk
 from torchkernels.operators.kernel import KernelOperator
+from torchkernels.solvers.interface import Solver
 from torchkernels.solvers.iterative import Iterative
 from torchkernels.solvers.local import LocalVariances
-from torchkernels.solvers.neighbours import earlier_neighbours
-from torchkernels.solvers.system import System
+from torchkernels.solvers.preconditioner.neighbours import earlier_neighbours
 from torchkernels.testing import relative_error
 
 PROBLEMS = {
@@ -208,9 +208,9 @@ def test_batches_beyond_the_budget(budget):
 
 
 def test_reading_the_mean_does_no_variance_work_and_later_calls_reuse_the_solve(monkeypatch):
-    gp, calls, solve = gps.ExactGP(*gps.data(300), tk.RBFKernel()).double().eval(), [], System.solve
-    monkeypatch.setattr(System, "solve", lambda *args: calls.append("solve") or solve(*args))
-    monkeypatch.setattr(System, "explained", lambda *args: pytest.fail("variance work"))
+    gp, calls, solve = gps.ExactGP(*gps.data(300), tk.RBFKernel()).double().eval(), [], Solver.answer
+    monkeypatch.setattr(Solver, "answer", lambda *args: calls.append("solve") or solve(*args))
+    monkeypatch.setattr(Solver, "explained", lambda *args: pytest.fail("variance work"))
     for _ in range(2):
         assert gp(torch.rand(50, 2, dtype=torch.float64)).mean.isfinite().all()
     assert calls == ["solve"]

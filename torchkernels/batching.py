@@ -31,6 +31,12 @@ def from_the_front(index: object, shape: torch.Size) -> tuple[object, ...]:
     )
 
 
+def point_slice(index: slice, size: int, tasks: int) -> slice | None:
+    """The points whose `tasks` adjacent rows `index` selects, or None if it splits a point."""
+    start, stop, step = index.indices(size)
+    return None if step != 1 or start % tasks or stop % tasks else slice(start // tasks, stop // tasks)
+
+
 def with_batch(tensor: Tensor, batch_shape: torch.Size, event_dims: int) -> Tensor:
     if tensor.shape[:-event_dims] == batch_shape:
         return tensor

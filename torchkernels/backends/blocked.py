@@ -15,6 +15,13 @@ def block_elements(device: torch.device) -> int:
     return 2**21 if device.type == "cpu" else 2**25
 
 
+def _part(tensor: Tensor, *runs: slice) -> Tensor:
+    """tensor[runs], which a vectorised Jacobian cannot take where that is the whole."""
+    for dim, run in enumerate(runs):
+        tensor = tensor.narrow(dim, run.start, min(run.stop, tensor.shape[dim]) - run.start)
+    return tensor
+
+
 class BlockedTiles(Tiles):
     """While autograd is recording, the results are differentiable, and hold on to every block."""
 
@@ -37,7 +44,7 @@ class BlockedTiles(Tiles):
     def matmul(self, rhs: Tensor) -> Tensor:
         result = rhs.new_zeros(*self.shape[:2], rhs.shape[-1])
         for b, i, j in self._blocks():
-            result[b, i] += exact_matmul(self._block(b, i, j), rhs[b, j])
+            _part(result, b, i).add_(exact_matmul(self._block(b, i, j), _part(rhs, b, j)))
         return result
 
     def dense(self) -> Tensor:
@@ -48,13 +55,15 @@ class BlockedTiles(Tiles):
 
     def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         higher_order = torch.is_grad_enabled()
-        totals = [torch.zeros_like(self.parameters), torch.zeros_like(self.rows)]
+        # Made from the cotangent, so that they are vectorised if it is.
+        origin = sum(tensor.new_zeros(()) for tensor in cotangent.tensors())
+        totals = [torch.zeros_like(tensor) + origin for tensor in (self.parameters, self.rows)]
         for b, i, j in self._blocks():
             if isinstance(cotangent, LowRank):
-                weights = exact_matmul(cotangent.left[b, i], cotangent.right[b, j].mT)
+                weights = exact_matmul(_part(cotangent.left, b, i), _part(cotangent.right, b, j).mT)
             else:
-                weights = cotangent.matrix[b, i, j]
-                weights = weights + cotangent.matrix[b, j, i].mT if cotangent.symmetrised else weights
+                weights = _part(cotangent.matrix, b, i, j)
+                weights = weights + _part(cotangent.matrix, b, j, i).mT if cotangent.symmetrised else weights
             with torch.enable_grad():
                 inputs = [self.parameters[b], self.rows[b, i]]
                 inputs = [
@@ -65,5 +74,5 @@ class BlockedTiles(Tiles):
                     block, inputs[: 1 + wants_rows], weights, create_graph=higher_order, materialize_grads=True
                 )
             for total, where, slope in zip(totals, [(b,), (b, i)], slopes, strict=False):
-                total[where] += slope
+                _part(total, *where).add_(slope)
         return totals[0], totals[1] if wants_rows else None

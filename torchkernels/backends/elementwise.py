@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..formula.graph import TINY, ZERO, Expr, absolute, add, if_less, node, ordered, square, substitute
 from ..formula.primitives import PRIMITIVES, derivative, lower
+from ..private import as_constants, forward_mode_active, transforms_active
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +27,6 @@ class Program:
     depth: int = 0
 
 
-def transforms_active() -> bool:
-    """Whether `torch.func` is wrapping tensors, so that compiled code and data-dependent branches cannot see them."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def recording(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
@@ -39,7 +35,8 @@ def run(program: Program, parameters: Tensor, *values: Tensor) -> tuple[Tensor, 
     """The roots' values. `parameters[..., i]` broadcasts against each of `values`."""
     if transforms_active():
         return _Transformable.apply(program, parameters, *values)
-    return (_Elementwise.apply if recording(parameters, *values) else _compute)(program, parameters, *values)
+    differentiated = recording(parameters, *values) or forward_mode_active()
+    return (_Elementwise.apply if differentiated else _compute)(program, parameters, *values)
 
 
 def _lookup(start: int, size: int, parameters: Tensor, piece: Tensor) -> Tensor:
@@ -69,7 +66,7 @@ def _compile(
         else:
             function = found.data if found.op == "call" else PRIMITIVES[found.op].torch
         steps.append((function, inputs, [slot[arg] for arg in found.args if last_use.get(arg) is found]))
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), as_constants():
         tensors = [torch.tensor(found.data, dtype=dtype, device=device) for found in constants]
     return tensors, steps, [slot[root] for root in roots]
 
@@ -140,7 +137,7 @@ class _Transformable(_Elementwise):
 
 @lru_cache(maxsize=1024)
 def indices_on(indices: tuple[int, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), as_constants():
         return torch.tensor(indices, dtype=torch.long, device=device)
 
 

@@ -33,6 +33,9 @@ class LowRank(NamedTuple):
     def to(self, dtype: torch.dtype) -> "LowRank":
         return LowRank(self.left.to(dtype), self.right.to(dtype))
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self
+
     def transposed(self) -> "LowRank":
         return LowRank(self.right, self.left)
 
@@ -48,6 +51,9 @@ class Stored(NamedTuple):
 
     def to(self, dtype: torch.dtype) -> "Stored":
         return Stored(self.matrix.to(dtype), self.symmetrised)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.matrix,)
 
     def transposed(self) -> "Stored":
         return Stored(self.matrix.mT, self.symmetrised)
@@ -98,6 +104,32 @@ class Tiles:
 class CompiledTiles(Tiles):
     """Tile loops that keep rows along the hardware's lanes, and so read and write dense matrices transposed."""
 
+    def __post_init__(self) -> None:
+        like, (batch, n, m), axes = self.parameters, self.shape, self.formula.num_axes
+        if like.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"Kernel matrices are float32 or float64, not {like.dtype}.")
+        symmetric = self.rows is self.columns
+        self.parameters = operand("parameter vector", like, (batch, self.formula.num_parameters), like).contiguous()
+        self.rows = operand("first input", self.rows, (batch, n, axes), like).contiguous()
+        self.columns = (
+            self.rows if symmetric else operand("second input", self.columns, (batch, m, axes), like).contiguous()
+        )
+
+    def matmul(self, rhs: Tensor) -> Tensor:
+        batch, _, m = self.shape
+        return self._product(operand("right-hand side", rhs, (batch, m, rhs.shape[-1]), self.rows))
+
+    def _checked(self, cotangent: Cotangent) -> Cotangent:
+        batch, n, m = self.shape
+        if isinstance(cotangent, Stored):
+            shape = (batch, n, n if cotangent.symmetrised else m)
+            return cotangent._replace(matrix=operand("cotangent", cotangent.matrix, shape, self.rows))
+        shapes = [(batch, size, cotangent.left.shape[-1]) for size in (n, m)]
+        return LowRank(*[operand("cotangent", *pair, self.rows) for pair in zip(cotangent, shapes, strict=True)])
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        raise NotImplementedError
+
     def _transposed_dense(self) -> Tensor:
         raise NotImplementedError
 
@@ -117,7 +149,7 @@ class CompiledTiles(Tiles):
         by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
         if by_rows and not wants_rows and self.shape[2] >= TILE:
             return self.transposed.gradient(cotangent.transposed(), wants_rows)
-        sums, learnable = self._row_gradients(cotangent, wants_rows), self.formula.learnable
+        sums, learnable = self._row_gradients(self._checked(cotangent), wants_rows), self.formula.learnable
         parameter_slopes = sums[..., : len(learnable)].sum(1)
         if len(learnable) < self.formula.num_parameters:
             index = indices_on(learnable, sums.device)
@@ -136,6 +168,25 @@ def _even_runs(size: int, wanted_splits: int, device: torch.device) -> tuple[Run
     step = 2 * TILE * ceil_div(size, 2 * TILE * wanted_splits)
     bounds = [(start, min(start + step, size)) for start in range(0, size, step)]
     return Runs(*(torch.tensor(values, device=device) for values in (range(len(bounds) + 1), bounds))), len(bounds)
+
+
+def operand(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """`tensor` as plain memory of this `shape`, and of the dtype and device of `like`. Compiled code checks nothing."""
+    if tensor.shape != shape or (tensor.dtype, tensor.device, tensor.layout) != (
+        like.dtype,
+        like.device,
+        torch.strided,
+    ):
+        raise RuntimeError(
+            f"The {name} should be dense {like.dtype} of shape {tuple(shape)} on {like.device}, "
+            f"not {tensor.layout} {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
+        )
+    # Autograd hands out zeros that have no memory, and negatives that are only flagged as such.
+    tensor = tensor.resolve_neg() if tensor.data_ptr() else tensor.clone()
+    reach = tensor.storage_offset() + sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
+    if tensor.numel() and (not tensor.data_ptr() or tensor.untyped_storage().nbytes() <= reach * tensor.itemsize):
+        raise RuntimeError(f"The {name} has no memory of its own to read: it is a {type(tensor).__name__}.")
+    return tensor
 
 
 def ceil_div(a: int, b: int) -> int:

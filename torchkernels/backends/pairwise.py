@@ -10,7 +10,8 @@ from torch import Tensor
 from ..formula.graph import WEIGHT, ZERO, X, Y, quantity, substitute
 from ..formula.primitives import derivative
 from ..formula.terms import Formula, Term
-from .elementwise import Program, recording, run, transforms_active
+from ..private import is_symbolic
+from .elementwise import Program, recording, run
 
 # Up to this many differences, taking them all is quicker than the several steps of a Gram matrix.
 _DIRECT_DIFFERENCES = {"cpu": 2**16, "cuda": 2**24}
@@ -135,7 +136,7 @@ def _reduce(
 def _gram_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Tensor | None:
     """Squared distances as ‖x‖² + ‖y‖² − 2xᵀy in float64, or None where differences are the better way."""
     size = x.shape[-1]
-    if size == 1 or x.numel() * y.shape[-2] <= _DIRECT_DIFFERENCES.get(x.device.type, math.inf) or transforms_active():
+    if size == 1 or x.numel() * y.shape[-2] <= _DIRECT_DIFFERENCES.get(x.device.type, math.inf) or is_symbolic():
         return None
     with torch.no_grad():
         left, right = centred(x, None if y is x else y, weight)

@@ -18,7 +18,7 @@ _SMALL_DIFFERENCES = 2**23
 
 def is_small(formula: Formula, pairs: int, device: torch.device) -> bool:
     """Whether one block of plain torch serves best: it needs no compilation, and has the least overhead."""
-    if settings.backend.value() not in ("auto", "torch") and pairs:
+    if settings.backend.value() != "auto" and pairs:
         return False
     if device.type == "cpu" and pairs > _SMALL_CPU_PAIRS:
         return False

@@ -1,6 +1,7 @@
 """Sorts points into compact tiles, and finds the pairs of tiles whose kernel values are provably negligible."""
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -22,8 +23,8 @@ class Sorting(NamedTuple):
     order: Tensor
     points: Tensor
     """The points in that order."""
-    negligible: Tensor
-    """Leaving out entries below this changes no product by more than the tolerance."""
+    negligible: list[Tensor]
+    """For each of the formula's envelopes: leaving out entries up to this changes no result by over the tolerance."""
 
 
 def axis_scales(formula: Formula, parameters: Tensor) -> Tensor:
@@ -71,12 +72,12 @@ def largest_value(formula: Formula, parameters: Tensor, gaps: Tensor) -> Tensor:
         parameters = parameters.index_copy(-1, scalars, parameters[..., scalars].abs())
     else:
         parameters = parameters.abs()
-    return entries(formula, parameters, gaps, gaps.new_zeros(gaps.shape[-1]))
+    return entries(formula, parameters, gaps, gaps.new_zeros(gaps.shape[-1])).abs()
 
 
 def sort_if_sparse(formula: Formula, parameters: Tensor, points: Tensor) -> Sorting | None:
     """Sorts `points` if the kernel dies out within a third of their extent."""
-    if not (formula.decays and formula.terms) or len(points) < MIN_SORTED_POINTS.get(points.device.type, math.inf):
+    if not formula.envelopes or len(points) < MIN_SORTED_POINTS.get(points.device.type, math.inf):
         return None
     # A GPU would take longer to launch each of these few steps than the host takes to do it.
     low, high, on_host = (
@@ -88,7 +89,7 @@ def sort_if_sparse(formula: Formula, parameters: Tensor, points: Tensor) -> Sort
     widths = (high - low) * scales
     # Points that are not finite make these NaN, and are then never sorted or skipped.
     gap = (high - low) / 3 * (widths == widths.max())
-    peak, far = largest_value(formula, on_host, torch.stack([gap * 0, gap])).tolist()
+    peak, far = largest_value(formula.envelopes[0], on_host, torch.stack([gap * 0, gap])).tolist()
     if not far < tolerance * peak:
         return None
     order = tile_order(points, scales.to(points.device))
@@ -96,8 +97,9 @@ def sort_if_sparse(formula: Formula, parameters: Tensor, points: Tensor) -> Sort
     # Measured against neighbours rather than the diagonal, which has no part in most gradients.
     stride = ceil_div(len(points), 4096)
     here, there = points[:-1:stride], points[1::stride]
-    neighbours = entries(formula, parameters, here, there) * (here != there).any(-1)
-    return Sorting(order, points, neighbours.square().mean().sqrt() * tolerance)
+    apart = (here != there).any(-1)
+    neighbours = [entries(envelope, parameters, here, there).where(apart, 0) for envelope in formula.envelopes]
+    return Sorting(order, points, [values.square().mean().sqrt() * tolerance for values in neighbours])
 
 
 def near_runs(formula: Formula, parameters: Tensor, rows: Tensor, sorting: Sorting) -> Runs:
@@ -107,7 +109,8 @@ def near_runs(formula: Formula, parameters: Tensor, rows: Tensor, sorting: Sorti
 
     def near(box_low: Tensor, box_high: Tensor, tiles: Tensor | slice) -> Tensor:
         gaps = torch.maximum(box_low[:, None] - high[tiles], low[tiles] - box_high[:, None]).clamp_min_(0)
-        return ~(largest_value(formula, parameters, gaps) < sorting.negligible)
+        bounds = zip(formula.envelopes, sorting.negligible, strict=True)
+        return ~reduce(torch.logical_and, [largest_value(part, parameters, gaps) <= least for part, least in bounds])
 
     step = max(TILE, _BOUNDS_PER_BLOCK.get(rows.device.type, 0) // low.numel())
     edges = []

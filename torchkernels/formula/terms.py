@@ -17,6 +17,7 @@ from .graph import (
     X,
     Y,
     add,
+    factors,
     if_equal,
     if_less,
     multiply,
@@ -165,6 +166,20 @@ class Formula:
     def scalars(self) -> tuple[int, ...]:
         """The parameters that are neither weights nor the entries of tables."""
         return tuple(found.data for found in self.nodes if found.op == "parameter")
+
+    @cached_property
+    def envelopes(self) -> tuple[Formula, ...]:
+        """What must all have died out before a tile is skipped, up to factors. Empty if tiles may not be skipped.
+
+        They are k and its derivatives in the scalars: a term whose scale is 0 adds nothing to k, but has a gradient.
+        Those in the weights and the points fall as fast as the term that they belong to.
+        """
+        if not (self.decays and self.terms) or any(_slopes_by_parameter(term.element) for term in self.terms):
+            return ()
+        weights = {found.args[0].data for found in self.nodes if found.op == "unit"}
+        slopes = [slope for index, slope in _slopes_by_parameter(self.profile).items() if index not in weights]
+        shapes = dict.fromkeys(factors(root)[1] for root in (self.profile, *slopes))
+        return tuple(formula(shape, self.terms, self.num_axes, self.num_parameters, False, False) for shape in shapes)
 
     @cached_property
     def has_tables(self) -> bool:

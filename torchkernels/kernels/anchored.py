@@ -5,11 +5,11 @@ from typing import Any
 
 import gpytorch
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
 from ..formula.graph import quantity
 from ..formula.terms import SUM, Term, formula
+from ..operators.exact import ExactOperator
 from ..operators.kernel import KernelOperator, fuse
 from .base import Kernel
 from .composite import child_operator, validity
@@ -33,7 +33,7 @@ class AnchoredKernel(Kernel):
         self.base_kernel = base_kernel
         self.register_buffer("anchor", torch.as_tensor(anchor, dtype=torch.float64).detach().flatten().clone())
 
-    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
         size = x1.shape[-1]
         if len(self.anchor) not in (1, size):
             raise ValueError(f"anchor has {len(self.anchor)} dimensions, but the input has {size}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import operator as operators
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
@@ -10,17 +10,21 @@ from typing import Any, ClassVar, Self
 
 import gpytorch
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
 from ..batching import common_shape
 from ..errors import IndefiniteKernelError
 from ..formula.graph import Expr
 from ..operators.eager import eager
-from ..prediction import prediction_strategy
+from ..operators.exact import ExactOperator, adopt
+from ..prediction.strategy import prediction_strategy
 from .hyperparameters import Hyperparameter
-from .lazy import LazyKernelMatrix
+from .lazy import LazyKernelMatrix, diagonal_of, result_dtype
 from .pair import Pair
+from .result import ForwardResult
+
+# GPyTorch's kernels once took these, and its docs and BoTorch's recipes still pass some. It ignores them, as we do.
+_IGNORED_KEYWORDS = ("eps", "dtype", "device", "batch_size", "num_dimensions", "param_transform", "inv_param_transform")
 
 
 class Kernel(gpytorch.kernels.Kernel):
@@ -28,9 +32,22 @@ class Kernel(gpytorch.kernels.Kernel):
 
     hyperparameters: ClassVar[dict[str, Hyperparameter]] = {}
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Not on import, and not in __init__, which unpickling skips.
+        from ..patches import install
+
+        install()
+        return super().__new__(cls)
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        attributes = {name: value for owner in reversed(cls.__mro__) for name, value in vars(owner).items()}
+        # A property may stand in for a hyperparameter, and compute it from the raw value in its own way.
+        attributes = {
+            name: value
+            for owner in reversed(cls.__mro__)
+            for name, value in vars(owner).items()
+            if not isinstance(value, property)
+        }
         cls.hyperparameters = {name: value for name, value in attributes.items() if isinstance(value, Hyperparameter)}
 
     def _set_up(
@@ -42,23 +59,23 @@ class Kernel(gpytorch.kernels.Kernel):
     ) -> None:
         """Stands in for the constructors of GPyTorch's classes, which ignore unknown keywords and initial values."""
         gpytorch.Module.__init__(self)
-        if ard_num_dims is not None and not (isinstance(ard_num_dims, int) and ard_num_dims > 0):
-            raise ValueError(f"ard_num_dims must be a positive integer, not {ard_num_dims!r}.")
-        self._batch_shape, self.ard_num_dims, self.distance_module = torch.Size(batch_shape or ()), ard_num_dims, None
+        self.ard_num_dims = None if ard_num_dims is None else _positive_integer("ard_num_dims", ard_num_dims)
+        self._batch_shape, self.distance_module = torch.Size(() if batch_shape is None else batch_shape), None
         if active_dims is not None and not torch.is_tensor(active_dims):
             active_dims = torch.tensor(active_dims, dtype=torch.long)
         self.register_buffer("active_dims", active_dims)
         for hyperparameter in self.hyperparameters.values():
             hyperparameter.register(self, options)
-        # GPyTorch's kernels take these two even where they have no lengthscale.
-        unknown = [name for name, value in options.items() if value is not None or not name.startswith("lengthscale_")]
+        # GPyTorch's kernels take the last two even where they have no lengthscale.
+        ignored = (*_IGNORED_KEYWORDS, "lengthscale_prior", "lengthscale_constraint")
+        unknown = [name for name in options if name not in ignored]
         if unknown:
             known = ", ".join(self.hyperparameters) or "none"
             raise TypeError(
                 f"{type(self).__name__} got an unexpected keyword argument {unknown[0]!r}. Its parameters: {known}."
             )
 
-    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
         """The matrix for inputs whose active dimensions are already selected."""
         raise NotImplementedError
 
@@ -68,18 +85,28 @@ class Kernel(gpytorch.kernels.Kernel):
     ) -> Any:
         if diag and x1.shape[-2] != x2.shape[-2]:
             raise ValueError(f"diag=True needs as many points in x1 as in x2, not {x1.shape[-2]} and {x2.shape[-2]}.")
-        operator = self.operator(x1, x2, last_dim_is_batch, **params)
-        return operator._diagonal() if diag else operator
+        if diag:
+            return self.diagonal(x1, x2, last_dim_is_batch, **params)
+        return ForwardResult(self.operator(x1, x2, last_dim_is_batch, **params))
+
+    def diagonal(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
+        return self.operator(x1, x2, last_dim_is_batch, **params)._diagonal()
 
     @eager
     def __call__(
         self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Any:
         x1, x2 = self.select(x1, x1 if x2 is None else x2)
-        if diag or gpytorch.settings.lazily_evaluate_kernels.off():
-            return self.forward(x1, x2, diag=diag, last_dim_is_batch=last_dim_is_batch, **params)
-        self.check_inputs(x1, x2)
-        return LazyKernelMatrix(x1, x2, kernel=self, last_dim_is_batch=last_dim_is_batch, **params)
+        if diag:
+            return diagonal_of(self, x1, x2, last_dim_is_batch, **params)
+        if not self.overrides("forward"):
+            self.check_inputs(x1, x2)
+        matrix = LazyKernelMatrix(x1, x2, kernel=self, last_dim_is_batch=last_dim_is_batch, **params)
+        return matrix if gpytorch.settings.lazily_evaluate_kernels.on() else matrix.evaluate_kernel()
+
+    def overrides(self, name: str) -> bool:
+        """Whether a user's subclass, or this instance, has its own version of a method."""
+        return name in self.__dict__ or getattr(type(self), name) is not getattr(Kernel, name)
 
     def select(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
         """The active dimensions of both inputs. A vector is a column of points."""
@@ -90,8 +117,9 @@ class Kernel(gpytorch.kernels.Kernel):
             x = x.unsqueeze(-1) if x.dim() == 1 else x
             if active_dims is not None:
                 # Checked on the CPU only: on a GPU, reading the indices would stall every call.
-                if active_dims.is_cpu and not 0 <= min(active_dims.tolist()) <= max(active_dims.tolist()) < x.shape[-1]:
-                    raise ValueError(f"active_dims is {active_dims.tolist()}, but {name} has {x.shape[-1]} dimensions.")
+                dims = active_dims.reshape(-1).tolist() if active_dims.is_cpu else [0]
+                if not 0 <= min(dims) <= max(dims) < x.shape[-1]:
+                    raise ValueError(f"active_dims is {dims}, but {name} has {x.shape[-1]} dimensions.")
                 x = x.index_select(-1, active_dims.to(x.device))
             selected.append(x)
         return selected[0], selected[-1]
@@ -112,11 +140,6 @@ class Kernel(gpytorch.kernels.Kernel):
                 f"x1 is on {x1.device}, x2 on {x2.device} and the kernel on {device}. Move them to one device."
             )
 
-    def result_dtype(self, x1: Tensor, x2: Tensor) -> torch.dtype:
-        """float64 if an input or a parameter is, and otherwise float32."""
-        tensors = itertools.chain((x1, x2), self.parameters() if self._is_composite else self._parameters.values())
-        return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-
     _is_composite: ClassVar[bool] = True
 
     @property
@@ -131,6 +154,8 @@ class Kernel(gpytorch.kernels.Kernel):
 
     def stays_lazy(self) -> bool:
         """Whether evaluating it stores no matrix, because all its parts are ours."""
+        if self.overrides("forward") or self.overrides("covar_dist"):
+            return False
         return not self._is_composite or all(
             isinstance(child, Kernel) and child.stays_lazy() for child in self.child_kernels()
         )
@@ -147,10 +172,11 @@ class Kernel(gpytorch.kernels.Kernel):
         return None
 
     def active_count(self, num_dims: int) -> int:
-        return num_dims if self.active_dims is None else len(self.active_dims)
+        return num_dims if self.active_dims is None else self.active_dims.numel()
 
     def refuse_if_indefinite(self, num_dims: int) -> None:
-        if self.is_positive_definite(num_dims) is False:
+        # A subclass's `forward` may make a covariance of what this class gives it.
+        if not self.overrides("forward") and self.is_positive_definite(num_dims) is False:
             reason = (
                 self.flaw(num_dims) or "Its is_positive_definite says so. Use a valid kernel, such as MaternKernel."
             )
@@ -240,6 +266,12 @@ class Kernel(gpytorch.kernels.Kernel):
         return [module for module in modules if isinstance(module, gpytorch.kernels.Kernel)]
 
 
+def _positive_integer(name: str, value: Any) -> int:
+    if not (hasattr(value, "__index__") and value > 0):
+        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+    return operators.index(value)
+
+
 def _short(value: Any) -> str:
     if not torch.is_tensor(value):
         return getattr(value, "__name__", repr(value))
@@ -284,25 +316,48 @@ class FormulaKernel(Kernel):
         return self.stationary
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
+        if self.overrides("forward") or self.overrides("covar_dist"):
+            return None
         return False if self.flaw(self.active_count(num_dims)) else self.positive_definite
 
-    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
         self.check_inputs(x1, x2)
-        dtype = self.result_dtype(x1, x2)
+        if self.overrides("covar_dist"):
+            return self.on_own_distance(x1, x2, last_dim_is_batch, **params)
+        dtype = result_dtype(x1, x2, self._parameters.values())
         points = [x1] if x1 is x2 else [x1, x2]
         # Integers such as timestamps may not survive float32.
         point_dtype = dtype if all(side.is_floating_point() for side in points) else torch.float64
         points = [side.to(point_dtype) for side in points]
-        values = {name: hyperparameter.__get__(self) for name, hyperparameter in self.hyperparameters.items()}
+        if last_dim_is_batch:
+            points = [side.mT.unsqueeze(-1) for side in points]
+        return self.evaluate(Pair(points, dtype), self.values(dtype, last_dim_is_batch))
+
+    def values(self, dtype: torch.dtype, last_dim_is_batch: bool) -> dict[str, Tensor]:
+        """The hyperparameters, as `express` takes them."""
+        values = {name: getattr(self, name) for name in self.hyperparameters}
         values = {
             name: self.hyperparameters[name].flat(value.to(dtype))
             for name, value in values.items()
             if torch.is_tensor(value)
         }
-        if last_dim_is_batch:
-            points = [side.mT.unsqueeze(-1) for side in points]
-            values = {name: value.unsqueeze(-1) for name, value in values.items()}
-        pair = Pair(points, dtype)
+        return {name: value.unsqueeze(-1) for name, value in values.items()} if last_dim_is_batch else values
+
+    def namesake(self) -> Any:
+        """GPyTorch's class, if it has one that computes the same with today's arguments."""
+        found = next(owner for owner in type(self).__mro__ if owner.__module__.startswith("gpytorch."))
+        return None if found is gpytorch.kernels.Kernel else found
+
+    def on_own_distance(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+        """The matrix of a subclass that overrides `covar_dist`. Its namesake calls that as its author expects."""
+        if namesake := self.namesake():
+            return adopt(namesake.forward(self, x1, x2, last_dim_is_batch=last_dim_is_batch, **params))
+        raise TypeError(
+            f"{type(self).__name__} overrides covar_dist, which its formula would ignore. "
+            "Only a DistanceKernel, or a namesake of GPyTorch's, calls it."
+        )
+
+    def evaluate(self, pair: Pair, values: dict[str, Tensor]) -> ExactOperator:
         return pair.operator(
             self.express(pair, **values), self.smooth, self.decays, partial(self.refuse_if_indefinite, pair.num_dims)
         )

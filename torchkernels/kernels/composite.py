@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator as operators
 from functools import reduce
 from typing import Any, ClassVar, Self
 
@@ -9,26 +10,30 @@ import gpytorch
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel as AnyKernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.priors import Prior
-from linear_operator import LinearOperator, to_linear_operator
-from linear_operator.operators import DenseLinearOperator, KroneckerProductLinearOperator
 from torch import Tensor
 
-from ..operators.exact import SumOperator, stored
-from ..operators.kernel import KernelOperator, fusable_form, fuse
-from ..operators.tasks import TaskOperator
+from ..batching import common_shape
+from ..operators.exact import ExactOperator, adopt
+from ..operators.kernel import fusable_form, fuse
+from ..operators.kronecker import KroneckerOperator
 from .base import Kernel
 from .dot_product import LinearKernel, PolynomialKernel
 from .hyperparameters import Hyperparameter, Value
+from .lazy import diagonal_of, result_dtype
 from .matern import MaternKernel
 from .oscillating import PeriodicKernel
+from .precision import in_float64
 from .radial import RBFKernel, RQKernel
 
 
-def _as_ours(kernel: AnyKernel) -> AnyKernel:
+def as_ours(kernel: AnyKernel) -> AnyKernel:
     """A stock namesake, seen as our class of the same name. The view shares the kernel's state, and is not kept."""
     namesake = _NAMESAKES.get(type(kernel))
     if namesake is None or (namesake is PolynomialKernel and not float(kernel.power).is_integer()):
+        return kernel
+    if "forward" in vars(kernel) or "covar_dist" in vars(kernel):
         return kernel
     view = object.__new__(namesake)
     view.__dict__ = kernel.__dict__
@@ -37,19 +42,31 @@ def _as_ours(kernel: AnyKernel) -> AnyKernel:
 
 def child_operator(
     kernel: AnyKernel, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, select: bool = True, **params: Any
-) -> LinearOperator:
-    kernel = _as_ours(kernel)
+) -> ExactOperator:
+    kernel = as_ours(kernel)
     if select:
         x1, x2 = Kernel.select(kernel, x1, x2)
-    return to_linear_operator(kernel.forward(x1, x2, last_dim_is_batch=last_dim_is_batch, **params))
+    options = {"diag": False, "last_dim_is_batch": last_dim_is_batch, **params}
+    # A solve magnifies the rounding of a stored matrix, which unlike a formula cannot be evaluated again.
+    if x1.dtype == x2.dtype == torch.float32 and (wide := in_float64(kernel)) is not None:
+        wide_x1 = x1.double()
+        found = adopt(wide.forward(wide_x1, wide_x1 if x1 is x2 else x2.double(), **options))
+        return found.type(result_dtype(x1, x2, kernel.parameters()))
+    return adopt(kernel.forward(x1, x2, **options))
+
+
+@adopt.register(LazyEvaluatedKernelTensor)
+def _(matrix: Any) -> ExactOperator:
+    with torch.set_grad_enabled(matrix._is_grad_enabled):
+        return child_operator(matrix.kernel, matrix.x1, matrix.x2, matrix.last_dim_is_batch, False, **matrix.params)
 
 
 def _diagonal(kernel: AnyKernel, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
-    return _as_ours(kernel)(x1, x2, diag=True, last_dim_is_batch=last_dim_is_batch, **params)
+    return as_ours(kernel)(x1, x2, diag=True, last_dim_is_batch=last_dim_is_batch, **params)
 
 
 def validity(kernel: AnyKernel, num_dims: int) -> bool | None:
-    kernel = _as_ours(kernel)
+    kernel = as_ours(kernel)
     if isinstance(kernel, Kernel):
         return kernel.is_positive_definite(num_dims)
     return True if type(kernel) in (gpytorch.kernels.IndexKernel, gpytorch.kernels.ConstantKernel) else None
@@ -81,37 +98,24 @@ class ScaleKernel(Kernel, gpytorch.kernels.ScaleKernel):
         self._set_up(outputscale=outputscale, **options)
         self.base_kernel = base_kernel
 
-    def forward(
-        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
-    ) -> Any:
-        if not diag:
-            return self.operator(x1, x2, last_dim_is_batch, **params)
-        diagonal = _as_ours(self.base_kernel).forward(x1, x2, diag=True, last_dim_is_batch=last_dim_is_batch, **params)
-        return diagonal.to_dense() * self._scale(last_dim_is_batch).unsqueeze(-1)
+    def diagonal(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
+        diagonal = diagonal_of(as_ours(self.base_kernel), x1, x2, last_dim_is_batch, **params)
+        return diagonal * self._scale(last_dim_is_batch).unsqueeze(-1)
 
     def _scale(self, last_dim_is_batch: bool) -> Tensor:
         return self.outputscale.unsqueeze(-1) if last_dim_is_batch else self.outputscale
 
-    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
         base, scale = (
             child_operator(self.base_kernel, x1, x2, last_dim_is_batch, select=False, **params),
             self._scale(last_dim_is_batch),
         )
-        if isinstance(base, DenseLinearOperator):
-            return stored(base.tensor * scale[..., None, None])
         if scale.dtype == torch.float64 != base.dtype:
             base = base.double()
-        return (
-            base._mul_constant(scale)
-            if isinstance(base, KernelOperator | TaskOperator)
-            else base.mul(scale[..., None, None])
-        )
+        return base.expanded(common_shape(base.batch_shape, scale.shape))._mul_constant(scale)
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.base_kernel, self.active_count(num_dims))
-
-    def prediction_strategy(self, *args: Any, **kwargs: Any) -> Any:
-        return _as_ours(self.base_kernel).prediction_strategy(*args, **kwargs)
 
 
 class _Combination(Kernel):
@@ -133,25 +137,17 @@ class _Combination(Kernel):
             *[part for kernel in kernels for part in (kernel.kernels if isinstance(kernel, stock) else [kernel])]
         )
 
-    def forward(
-        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
-    ) -> Any:
-        if not diag:
-            return self.operator(x1, x2, last_dim_is_batch, **params)
+    def diagonal(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
         diagonals = [_diagonal(kernel, x1, x2, last_dim_is_batch, **params) for kernel in self.kernels]
         return reduce(torch.mul if self.product else torch.add, diagonals)
 
-    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
-        operators = [child_operator(kernel, x1, x2, last_dim_is_batch, **params) for kernel in self.kernels]
-        forms = [fusable_form(operator) for operator in operators]
-        parts = [operator for operator, form in zip(operators, forms, strict=True) if form is None]
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+        children = [child_operator(kernel, x1, x2, last_dim_is_batch, **params) for kernel in self.kernels]
+        forms = [fusable_form(child) for child in children]
+        parts = [child for child, form in zip(children, forms, strict=True) if form is None]
         if fusable := [form for form in forms if form is not None]:
             parts.insert(0, fuse(fusable, self.product))
-        if len(parts) == 1:
-            return parts[0]
-        if self.product:
-            return stored(reduce(torch.mul, [part.to_dense() for part in parts]))
-        return SumOperator(*parts)
+        return reduce(operators.mul if self.product else operators.add, parts)
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
         answers = [validity(kernel, self.active_count(num_dims)) for kernel in self.kernels]
@@ -188,16 +184,11 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
         )
         self.data_covar_module, self.num_tasks = data_covar_module, num_tasks
 
-    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> LinearOperator:
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
         if last_dim_is_batch:
             raise ValueError("MultitaskKernel does not accept last_dim_is_batch.")
         data = child_operator(self.data_covar_module, x1, x2, False, **params)
-        tasks = self.task_covar_module._eval_covar_matrix().to(data.dtype)
-        return (
-            TaskOperator(data, tasks)
-            if isinstance(data, KernelOperator)
-            else KroneckerProductLinearOperator(data, tasks)
-        )
+        return KroneckerOperator(data, adopt(self.task_covar_module._eval_covar_matrix().to(data.dtype)))
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.data_covar_module, self.active_count(num_dims))

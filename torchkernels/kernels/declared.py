@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..formula.graph import Expr
 from ..formula.terms import DIFFERENCE
+from ..operators.exact import ExactOperator, adopt
 from .base import FormulaKernel
 from .hyperparameters import Hyperparameter
 from .pair import Pair
@@ -46,6 +47,15 @@ class DistanceKernel(_Traced):
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         return self._trace(pair, pair.distance(values.pop("lengthscale").reciprocal(), self.norm), values)
 
+    def on_own_distance(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+        if self.namesake():
+            return super().on_own_distance(x1, x2, last_dim_is_batch, **params)
+        r = self.covar_dist(x1 / self.lengthscale, x2 / self.lengthscale, last_dim_is_batch=last_dim_is_batch, **params)
+        # The profile at r is the kernel between r and 0, at lengthscale 1.
+        values = self.values(r.dtype, last_dim_is_batch) | {"lengthscale": r.new_ones(1)}
+        column = self.evaluate(Pair([r.flatten(-2).unsqueeze(-1), r.new_zeros(1, 1)], r.dtype), values).to_dense()
+        return adopt(column.squeeze(-1).unflatten(-1, r.shape[-2:]))
+
     def settings_repr(self) -> dict[str, Any]:
         return {"norm": None if self.norm == 2 else self.norm}
 
@@ -55,6 +65,10 @@ class DotProductKernel(_Traced):
 
     stationary: ClassVar[bool] = False
     variance = Hyperparameter(per_axis=True)
+
+    def overrides(self, name: str) -> bool:
+        # As in GPyTorch, a dot product asks for no distance.
+        return name != "covar_dist" and super().overrides(name)
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         return self._trace(pair, pair.dot(values.pop("variance", None)), values)

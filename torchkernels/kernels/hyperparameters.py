@@ -79,8 +79,8 @@ class Hyperparameter:
             return self
         raw = kernel._parameters.get(self.raw_name)
         if raw is None:
-            # Pyro's samples stand in as plain attributes.
-            raw = vars(kernel).get(self.raw_name)
+            # Pyro's samples stand in as plain attributes, and torch's parametrisations as properties.
+            raw = getattr(kernel, self.raw_name) if self.constraint_name in kernel._modules else None
         return None if raw is None else kernel._modules[self.constraint_name].transform(raw)
 
     def __set__(self, kernel: Kernel, value: Value) -> None:

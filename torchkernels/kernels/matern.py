@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..formula import matern
 from ..formula.graph import Expr
+from ..private import as_constants
 from .constraints import UpTo
 from .declared import largest_exponent
 from .hyperparameters import Default, Hyperparameter, Value
@@ -30,7 +31,7 @@ def matern_profile(pair: Pair, r: Expr, nu: float | Tensor) -> Expr:
 
 @lru_cache(maxsize=64)
 def _fixed_order(nu: float, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), as_constants():
         order = torch.tensor([min(nu, matern.LARGEST_ORDER)], dtype=dtype, device=device)
         return order, matern.table(order[0], dtype)
 
@@ -100,6 +101,9 @@ class MaternKernel(FourierSampledKernel, gpytorch.kernels.MaternKernel):
 
     def _has_stock_spectrum(self) -> bool:
         return super()._has_stock_spectrum() and (not self.batch_shape if self.learn_nu else self.nu < math.inf)
+
+    def namesake(self) -> Any:
+        return super().namesake() if not self.learn_nu and self.nu in (0.5, 1.5, 2.5) else None
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         r = pair.distance(values["lengthscale"].reciprocal(), self.norm)

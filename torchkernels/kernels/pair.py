@@ -59,8 +59,11 @@ class Pair:
     def dot(self, weights: Tensor | None = None) -> Expr:
         """Σ weights · x · y."""
         axis, size = self._place(None)
-        weight, fixed, factor = self._homogeneous_weights(weights, size)
-        return factor * self._term(Term(PRODUCT, axis, weight, size, fixed_weight=fixed))
+        if weights is not None and weights.shape[-1] == size:
+            return self._term(Term(PRODUCT, axis, self.table(weights), size))
+        # A shared weight stands outside the sum, where it keeps its gradient at 0.
+        factor = graph.ONE if weights is None else self.scalar(weights)
+        return factor * self._term(Term(PRODUCT, axis, self._weights(None, size), size, fixed_weight=True))
 
     def _homogeneous_weights(self, weights: Tensor | None, size: int) -> tuple[int, bool, Expr]:
         """Where the weights lie, whether they take no gradient there, and a factor for the term.

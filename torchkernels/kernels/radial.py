@@ -84,6 +84,7 @@ class RBFKernel(FourierSampledKernel, gpytorch.kernels.RBFKernel):
         *,
         lengthscale: Value | None = None,
         norm: float = 2.0,
+        **options: Any,
     ) -> None:
         super().__init__(
             ard_num_dims=ard_num_dims,
@@ -93,6 +94,7 @@ class RBFKernel(FourierSampledKernel, gpytorch.kernels.RBFKernel):
             lengthscale_constraint=lengthscale_constraint,
             lengthscale=lengthscale,
             norm=norm,
+            **options,
         )
 
     @staticmethod

@@ -8,15 +8,19 @@ from torch import Tensor
 from ..backends.blocked import BlockedTiles
 from ..backends.engine import Engine, Slopes, slopes
 from ..backends.interface import Cotangent, LowRank, Stored
+from ..private import is_symbolic
+
+
+def _blocked(engine: Engine, parameters: Tensor, rows: Tensor, columns: Tensor | None) -> BlockedTiles:
+    return BlockedTiles(engine.formula, parameters.to(rows.dtype), rows, rows if columns is None else columns)
 
 
 def gradients(engine: Engine, cotangent: Cotangent, parameters: Tensor, rows: Tensor, columns: Tensor | None) -> Slopes:
-    """The gradients of Σ cotangent ∘ K. If autograd is recording, blocked torch makes them differentiable in turn."""
+    """The gradients of Σ cotangent ∘ K. Blocked torch serves where they must be differentiated or vectorised."""
     wanted = rows.requires_grad, columns is not None and columns.requires_grad
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or is_symbolic(*cotangent.tensors())):
         return engine.slopes(cotangent, *wanted)
-    wide, others = parameters.to(rows.dtype), rows if columns is None else columns
-    tiles = BlockedTiles(engine.formula, wide, rows, others)
+    tiles = _blocked(engine, parameters, rows, columns)
     return slopes(
         lambda transposed, *args: (tiles.transposed if transposed else tiles).gradient(*args),
         cotangent.to(rows.dtype),
@@ -40,7 +44,11 @@ class Product(torch.autograd.Function):
         rhs_slope = None
         if ctx.needs_input_grad[1]:
             points = (rows, None) if columns is None else (columns, rows)
-            rhs_slope = Product.apply(ctx.engine.transposed, cotangent, parameters, *points)
+            engine = ctx.engine.transposed
+            if is_symbolic(cotangent):
+                rhs_slope = _blocked(engine, parameters, *points).matmul(cotangent.to(rows.dtype)).to(rhs.dtype)
+            else:
+                rhs_slope = Product.apply(engine, cotangent, parameters, *points)
         if any(ctx.needs_input_grad[2:]):
             return None, rhs_slope, *gradients(ctx.engine, LowRank(cotangent, rhs), parameters, rows, columns)
         return None, rhs_slope, None, None, None

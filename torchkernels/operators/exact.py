@@ -1,234 +1,565 @@
-"""Operators whose solves, log-determinants and roots are accurate at every size, and whose sums stay so."""
+"""Keeps an operator on our solver through sums, products, scales and indexing, and brings stock operators onto it."""
 
 from __future__ import annotations
 
-from typing import Any
+import operator as operators
+from collections.abc import Sequence
+from functools import reduce, singledispatch
+from typing import Any, NamedTuple
 
 import torch
-from linear_operator import LinearOperator, to_linear_operator
-from linear_operator import settings as linear_settings
-from linear_operator.operators import (
-    AddedDiagLinearOperator,
-    CholLinearOperator,
-    DenseLinearOperator,
-    DiagLinearOperator,
-    SumLinearOperator,
-    TriangularLinearOperator,
-    ZeroLinearOperator,
-)
-from linear_operator.utils.cholesky import psd_safe_cholesky
-from linear_operator.utils.memoize import cached
+from linear_operator import LinearOperator
+from linear_operator import operators as stock
+from linear_operator.utils.broadcasting import _matmul_broadcast_shape
 from torch import Tensor
 
 from .. import memory
-from ..batching import as_columns, common_shape, from_the_front, same_index, with_batch
-from ..solvers import direct
-from ..solvers.signal import Signal, widened
-from ..solvers.system import System, inv_quad_logdet
-from .eager import eager
+from ..backends.elementwise import recording
+from ..backends.pairwise import exact_matmul
+from ..batching import common_shape, from_the_front, same_index, takes_all, with_batch
+from ..solvers.covariance import Covariance, Features, KroneckerTerms
+from .solved import SolvedOperator
+
+EVERYTHING = slice(None)
+_MAX_GATHERED_ENTRIES = 2**22  # A submatrix this small is formed, which costs less than a product with the whole.
+_SPARSE_ENTRY_COST = 100  # A weight of an interpolation takes about as long as this many fused entries.
 
 
-class Solve(torch.autograd.Function):
-    """operator⁻¹ rhs by `system`, differentiable to any order in the right-hand side and the operator."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, operator: LinearOperator, system: System, accuracy: tuple[Any, ...], rhs: Tensor, *tensors: Tensor
-    ) -> Tensor:
-        solution = system.solve(rhs, *accuracy)
-        ctx.arguments = operator, system, accuracy
-        ctx.save_for_backward(solution, *tensors)
-        return solution
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        solution, *tensors = ctx.saved_tensors
-        rhs_slope = Solve.apply(*ctx.arguments, cotangent, *tensors)
-        if not any(ctx.needs_input_grad[4:]):
-            return None, None, None, rhs_slope, *[None] * len(tensors)
-        return None, None, None, rhs_slope, *ctx.arguments[0]._bilinear_derivative(-rhs_slope, solution)
+@singledispatch
+def adopt(operator: Any) -> ExactOperator:
+    """The same matrix as one of ours. Stock structures that have a counterpart here register it."""
+    # Evaluating replaces the lazy kernels inside, whose parameters are no part of their arguments.
+    return ForeignOperator(operator.evaluate_kernel())
 
 
-def differentiable_solve(operator: LinearOperator, system: System, rhs: Tensor, *accuracy: Any) -> Tensor:
-    """The float64 solution. Its gradient is taken in float64 too, as it cancels many digits."""
-    if torch.is_grad_enabled() and operator.requires_grad:
-        wide = widened(operator)
-        return Solve.apply(wide, system, accuracy, rhs, *wide.representation())
-    return system.solve(rhs, *accuracy) if system.is_direct else Solve.apply(None, system, accuracy, rhs)
-
-
-class ExactOperator(Signal):
-    """Replaces every default of LinearOperator that approximates silently above `max_cholesky_size`."""
-
-    def parts(self) -> tuple[Signal, Tensor]:
-        """This operator as a signal plus diagonal noise."""
-        return self, torch.zeros(self.shape[:-1], dtype=self.dtype, device=self.device)
-
-    def system(self) -> System:
-        return System(*self.parts())
-
-    def _terms(self, rhs: Tensor) -> direct.Terms:
-        return inv_quad_logdet(*self.parts(), rhs)
+class ExactOperator(SolvedOperator):
+    """Subclasses write `_matmul` for matrices of vectors, differentiably."""
 
     def evaluate_kernel(self) -> LinearOperator:
         return self
 
+    @property
+    def tensor(self) -> Tensor:
+        """Stock kernels evaluate to a DenseLinearOperator, and BoTorch reads this from it."""
+        return self.to_dense()
+
+    def pointwise(self) -> ExactOperator | None:
+        """The same matrix as one formula of two points, which can be fused, if it has such a form."""
+        return None
+
     def __getitem__(self, index: Any) -> Any:
         return super().__getitem__(from_the_front(index, self.shape))
 
-    def _require_square(self, name: str, rhs: Tensor | None) -> None:
-        if not self.is_square:
-            raise RuntimeError(f"{name} needs a square operator, not one of shape {tuple(self.shape)}.")
-        if rhs is not None and rhs.shape[max(-2, -rhs.dim())] != self.size(-1):
-            raise RuntimeError(
-                f"{name} got an operator of shape {tuple(self.shape)} and a right-hand side of {tuple(rhs.shape)}."
-            )
+    def block(self, rows: Any, columns: Any) -> ExactOperator:
+        """These rows and columns of every member."""
+        return self._getitem(rows, columns, *[EVERYTHING] * len(self.batch_shape))
 
-    @eager
-    def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
-        self._require_square("solve", right_tensor)
-        rhs = right_tensor.unsqueeze(-1) if right_tensor.dim() == 1 else right_tensor
-        solution = differentiable_solve(self, self.system(), rhs, linear_settings.cg_tolerance.value())
-        solution = (solution if left_tensor is None else left_tensor.double() @ solution).to(self.dtype)
-        return solution.squeeze(-1) if right_tensor.dim() == 1 else solution
+    def expanded(self, batch_shape: torch.Size) -> ExactOperator:
+        return self if batch_shape == self.batch_shape else self._expand_batch(batch_shape)
 
-    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
-        rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
-        return (rhs * self.solve(rhs)).sum((-2, -1) if reduce_inv_quad else -2)
+    def matmul(self, other: Any) -> Any:
+        if isinstance(other, LinearOperator):
+            return super().matmul(other)
+        if other.shape[max(-2, -other.dim())] != self.size(-1):
+            _matmul_broadcast_shape(self.shape, other.shape)
+        return self._matmul(other.unsqueeze(-1)).squeeze(-1) if other.dim() == 1 else self._matmul(other)
 
-    @eager
-    def inv_quad_logdet(
-        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        self._require_square("inv_quad_logdet", inv_quad_rhs)
-        if not logdet:
-            if inv_quad_rhs is None:
-                raise RuntimeError("Either `inv_quad_rhs` or `logdet` must be given.")
-            return self.inv_quad(inv_quad_rhs, reduce_inv_quad), inv_quad_rhs.new_zeros(())
-        rhs = (
-            torch.empty(self.size(-1), 0, dtype=self.dtype, device=self.device)
-            if inv_quad_rhs is None
-            else inv_quad_rhs
-        )
-        rhs = rhs.unsqueeze(-1) if rhs.dim() == 1 else rhs
-        if rhs.shape[:-2] == self.batch_shape:
-            quadratic, log_determinant, _ = self._terms(rhs)
-        else:
-            columns, restore = as_columns(rhs, self.batch_shape)
-            quadratic, log_determinant, _ = self._terms(columns.reshape(*self.batch_shape, *columns.shape[1:]))
-            quadratic = restore(quadratic.reshape(len(columns), 1, columns.shape[-1])).squeeze(-2)
-        if reduce_inv_quad and inv_quad_rhs is not None:
-            quadratic = quadratic.sum(-1)
-        return quadratic.to(self.dtype), log_determinant.to(self.dtype)
+    def type(self, dtype: torch.dtype) -> ExactOperator:
+        # The default clones every tensor first, and may round indices.
+        return _rebuilt(self, dtype)
 
-    @cached(name="cholesky")
-    @eager
-    def _cholesky(self, upper: bool = False) -> TriangularLinearOperator:
-        signal, noise = self.parts()
-        signal.check_definite()
-        dtype = direct.safe_dtype(signal, noise)
-        memory.require(
-            self.shape,
-            dtype,
-            self.device,
-            3,
-            "A Cholesky factor",
-            "Solves and log-determinants need none. If BoTorch is imported, which asks for one at any size, train "
-            "inside gpytorch.settings.fast_computations(True, True, True). Draw samples at fewer points at a time.",
-        )
-        matrix = (self if dtype == self.dtype else self.type(dtype)).to_dense()
-        jitter = linear_settings.cholesky_jitter.value(torch.float64)
-        # A float32 operator's parts may be rounded, so it may take as much jitter as GPyTorch would give it.
-        tries = linear_settings.cholesky_max_tries.value() + (2 if self.dtype == torch.float32 else 0)
-        factor = psd_safe_cholesky(matrix, upper=upper, jitter=jitter, max_tries=tries)
-        return TriangularLinearOperator(factor.to(self.dtype), upper=upper)
-
-    def _choose_root_method(self) -> str:
-        return "cholesky"
-
-    def root_decomposition(self, method: str | None = None) -> LinearOperator:
-        return (
-            super().root_decomposition(method) if method or not self.is_square else CholLinearOperator(self.cholesky())
-        )
-
-    def diagonalization(self, method: str | None = None) -> tuple[Tensor, LinearOperator]:
-        return super().diagonalization(method or "symeig")
-
-    def type(self, dtype: torch.dtype) -> LinearOperator:
-        # The default clones every tensor first.
-        converted = [
-            argument.type(dtype) if argument.dtype.is_floating_point else argument for argument in self.representation()
-        ]
-        return self.representation_tree()(*converted)
+    def _set_requires_grad(self, val: bool) -> None:
+        # A stock Kronecker product sets this to what it is, which would reach the user's inputs.
+        if val != self.requires_grad:
+            super()._set_requires_grad(val)
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         return self + LinearOperator.add_diagonal(self, diag)._diag_tensor
 
-    def __add__(self, other: Any) -> LinearOperator:
-        if isinstance(other, ZeroLinearOperator) or (isinstance(other, int | float) and other == 0):
+    def __add__(self, other: Any) -> ExactOperator:
+        if isinstance(other, stock.ZeroLinearOperator) or (isinstance(other, int | float) and other == 0):
             return self
-        other = to_linear_operator(
-            other.expand(common_shape(self.shape, other.shape)) if torch.is_tensor(other) else other
-        )
-        other = other.evaluate_kernel() if hasattr(other, "kernel") else other
-        return NoisyOperator(self, other) if isinstance(other, DiagLinearOperator) else self._add_operator(other)
+        if not isinstance(other, LinearOperator):
+            other = torch.as_tensor(other, dtype=self.dtype, device=self.device)
+            other = other.expand(common_shape(self.shape, other.shape))
+        other = other if isinstance(other, stock.DiagLinearOperator) else adopt(other)
+        if isinstance(other, NoisyOperator):
+            return self + other.covariance + other.noise
+        if (noise := _as_diagonal(other)) is not None:
+            return self._add_noise(noise)
+        return other + self if _as_diagonal(self) is not None else self._add_operator(other)
 
-    def _add_operator(self, other: LinearOperator) -> LinearOperator:
-        return SumOperator(self, other)
+    def _add_noise(self, noise: stock.DiagLinearOperator) -> ExactOperator:
+        return NoisyOperator(self, noise)
 
-    def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
-        return stored(self.to_dense() * other.to_dense())
+    def _add_operator(self, other: ExactOperator) -> ExactOperator:
+        return SumOperator(*[part for side in (self, other) for part in _summands(side)])
+
+    def mul(self, other: Any) -> LinearOperator:
+        if isinstance(other, int | float):
+            return self._mul_constant(torch.tensor(other, dtype=self.dtype, device=self.device))
+        if torch.is_tensor(other) and all(size == 1 for size in other.shape[-2:]):
+            scale = other.reshape(other.shape[:-2])
+            return self.expanded(common_shape(self.batch_shape, scale.shape))._mul_constant(scale)
+        return super().mul(other)
+
+    def _mul_constant(self, other: Tensor) -> ExactOperator:
+        return ForeignOperator(stock.ConstantMulLinearOperator(self, other))
+
+    def _mul_matrix(self, other: LinearOperator) -> ExactOperator:
+        other = adopt(other)
+        for one, another in ((self, other), (other, self)):
+            if (form := one.pointwise()) is not None:
+                return form._mul_matrix(another)
+        return self._dense_product(other)
+
+    def _dense_product(self, other: ExactOperator) -> ExactOperator:
+        # A stock factor may hold more digits than it shows, and the product keeps them.
+        finest = reduce(torch.promote_types, [getattr(side, "inner", side).dtype for side in (self, other)])
+        product = stock.DenseLinearOperator(self.type(finest).to_dense() * other.type(finest).to_dense())
+        return ForeignOperator(product, torch.promote_types(self.dtype, other.dtype))
+
+    def members(self, dim: int) -> list[ExactOperator]:
+        """Its entries along one batch dimension."""
+        before, after = [EVERYTHING] * dim, [EVERYTHING] * (len(self.batch_shape) - dim - 1)
+        return [self._getitem(EVERYTHING, EVERYTHING, *before, index, *after) for index in range(self.size(dim))]
+
+    def _sum_batch(self, dim: int) -> ExactOperator:
+        return ForeignOperator(stock.SumBatchLinearOperator(self, dim))
+
+    def _prod_batch(self, dim: int) -> ExactOperator:
+        return reduce(operators.mul, self.members(dim))
 
 
-class SumOperator(ExactOperator, SumLinearOperator):
-    """A sum that could not be fused, because a term is not one of our kernels."""
+def _rebuilt(operator: LinearOperator, dtype: torch.dtype) -> Any:
+    def converted(argument: Any) -> Any:
+        if isinstance(argument, ExactOperator):
+            return argument.type(dtype)
+        if isinstance(argument, LinearOperator):
+            return _rebuilt(argument, dtype)
+        if isinstance(argument, torch.dtype):
+            return dtype
+        return argument.to(dtype) if torch.is_tensor(argument) and argument.is_floating_point() else argument
 
-    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
-        return SumOperator(*super()._getitem(row_index, col_index, *batch_indices).linear_ops)
-
-    def can_iterate(self) -> bool:
-        return all(not isinstance(term, Signal) or term.can_iterate() for term in self.linear_ops)
+    keywords = {name: converted(value) for name, value in operator._kwargs.items()}
+    return type(operator)(*map(converted, operator._args), **keywords)
 
 
-def stored(matrix: Tensor) -> SumOperator:
-    """A dense matrix that keeps our solver."""
-    return SumOperator(DenseLinearOperator(matrix))
+def _as_diagonal(operator: LinearOperator) -> stock.DiagLinearOperator | None:
+    inner = operator.inner if isinstance(operator, ForeignOperator) else operator
+    if not isinstance(inner, stock.DiagLinearOperator):
+        return None
+    return inner if inner.dtype == operator.dtype else _rebuilt(inner, operator.dtype)
 
 
-class NoisyOperator(ExactOperator, AddedDiagLinearOperator):
-    """A covariance plus diagonal noise: what a Gaussian likelihood makes of a prior."""
+def _summands(operator: ExactOperator) -> Sequence[ExactOperator]:
+    return operator.linear_ops if isinstance(operator, SumOperator) else [operator]
 
-    def parts(self) -> tuple[Signal, Tensor]:
-        signal = self.linear_ops[0]
-        return signal if isinstance(signal, Signal) else SumOperator(signal), with_batch(
-            self._diag_tensor._diagonal(), self.batch_shape, 1
-        )
 
-    def check_definite(self) -> None:
-        self.parts()[0].check_definite()
+def parts_of(operator: LinearOperator) -> list[ExactOperator]:
+    """The outermost operators of ours in a stock one, or in itself."""
+    if isinstance(operator, ExactOperator):
+        return [operator]
+    return [part for argument in operator._args if isinstance(argument, LinearOperator) for part in parts_of(argument)]
+
+
+class ForeignOperator(ExactOperator):
+    """A stock operator of any structure, on our solver. It may hold float64 under a `dtype` of float32."""
+
+    def __init__(self, inner: LinearOperator, dtype: torch.dtype | None = None) -> None:
+        self.inner, self._dtype = inner, dtype or inner.dtype
+        super().__init__(inner, dtype=self._dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    def type(self, dtype: torch.dtype) -> ExactOperator:
+        keeps_digits = dtype.itemsize <= self.inner.dtype.itemsize and not parts_of(self.inner)
+        return ForeignOperator(self.inner if keeps_digits else _rebuilt(self.inner, dtype), dtype)
+
+    def to(self, *args: Any, **kwargs: Any) -> ExactOperator:
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        return ForeignOperator(self.inner.to(target.device), self.dtype).type(target.dtype)
+
+    def _like(self, inner: LinearOperator) -> ExactOperator:
+        adopted = adopt(inner)
+        return adopted if adopted.dtype == self.dtype else adopted.type(self.dtype)
 
     def _size(self) -> torch.Size:
-        return self.linear_ops[0].shape
+        return self.inner.shape
+
+    def _transpose_nonbatch(self) -> ExactOperator:
+        return ForeignOperator(self.inner.mT, self.dtype)
+
+    def _expand_batch(self, batch_shape: Sequence[int]) -> ExactOperator:
+        return ForeignOperator(self.inner._expand_batch(torch.Size(batch_shape)), self.dtype)
+
+    def _mul_constant(self, other: Tensor) -> ExactOperator:
+        if isinstance(self.inner, stock.DiagLinearOperator):
+            return ForeignOperator(self.inner._mul_constant(other), self.dtype)
+        return ForeignOperator(stock.ConstantMulLinearOperator(self.inner, other.to(self.inner.dtype)), self.dtype)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> ExactOperator:
+        inner = self.inner if takes_all(batch_indices) else self.inner._getitem(EVERYTHING, EVERYTHING, *batch_indices)
+        # One at a time, since a dense matrix would pair two tensors of indices.
+        for indices in ((row_index, EVERYTHING), (EVERYTHING, col_index)):
+            inner = inner if takes_all(indices) else inner._getitem(*indices, *[EVERYTHING] * len(inner.batch_shape))
+        return self._like(inner)
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        return self.inner._get_indices(row_index, col_index, *batch_indices).to(self.dtype)
+
+    def _diagonal(self) -> Tensor:
+        return self.inner._diagonal().to(self.dtype)
+
+    def _unscaled(self) -> tuple[LinearOperator, Tensor | None]:
+        inner, scale = self.inner, None
+        while isinstance(inner, stock.ConstantMulLinearOperator):
+            inner, scale = inner.base_linear_op, inner.expanded_constant * (1 if scale is None else scale)
+        return inner, scale
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        (inner, scale), rhs = self._unscaled(), rhs.to(self.inner.dtype)
+        if isinstance(inner, stock.DenseLinearOperator):
+            product = exact_matmul(inner.tensor, rhs)
+        elif rhs.dim() == 1:
+            return self.matmul(rhs)
+        else:
+            rhs = with_batch(rhs, common_shape(inner.batch_shape, rhs.shape[:-2]), 2).contiguous()
+            # A stock `_matmul` need not be differentiable, and the public one rebuilds the operator.
+            product = (
+                LinearOperator.matmul(inner, rhs) if recording(rhs, *inner.representation()) else inner._matmul(rhs)
+            )
+        return (product if scale is None else product * scale).to(self.dtype)
 
     def to_dense(self) -> Tensor:
-        signal, noise = self.parts()
-        matrix = signal.to_dense().clone(memory_format=torch.contiguous_format)
-        matrix.diagonal(dim1=-2, dim2=-1).add_(noise)
-        return matrix
+        inner, scale = self._unscaled()
+        memory.require(self.shape, inner.dtype, self.device, 1, "A dense matrix", "Products and solves need none.")
+        if isinstance(inner, stock.InterpolatedLinearOperator) and self.shape.numel():
+            # Its own way stores a matrix for each weight.
+            tall = self if self.size(-2) >= self.size(-1) else self.mT
+            matrix = tall._matmul(torch.eye(tall.size(-1), dtype=inner.dtype, device=self.device))
+            return matrix if tall is self else matrix.mT.contiguous()
+        matrix = inner.to_dense()
+        return matrix.to(self.dtype, copy=True) if scale is None else (matrix * scale).to(self.dtype)
 
-    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
-        signal, noise = self.parts()
+    def check_definite(self) -> None:
+        if isinstance(self.inner, stock.SumBatchLinearOperator | stock.CatLinearOperator):
+            return
+        for part in parts_of(self.inner):
+            part.check_definite()
+
+    def can_iterate(self) -> bool:
+        return all(part.can_iterate() for part in parts_of(self.inner))
+
+    def positions(self) -> Tensor | None:
+        cheap = isinstance(self._unscaled()[0], stock.DenseLinearOperator | stock.DiagLinearOperator)
+        return torch.empty(self.size(-1), 0, dtype=torch.float64, device=self.device) if cheap else None
+
+    def density(self) -> float:
+        inner = self._unscaled()[0]
+        if not isinstance(inner, stock.InterpolatedLinearOperator):
+            return 1.0
+        work = inner.left_interp_values.numel() + inner.base_linear_op.size(-1)
+        return min(1.0, _SPARSE_ENTRY_COST * work / self.shape.numel())
+
+
+class SumOperator(ExactOperator, stock.SumLinearOperator):
+    """A sum of ours that could not be fused."""
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> ExactOperator:
+        parts = [part._getitem(row_index, col_index, *batch_indices) for part in self.linear_ops]
+        return SumOperator(*map(adopt, parts))
+
+    def _mul_constant(self, other: Tensor) -> ExactOperator:
+        return SumOperator(*[part._mul_constant(other) for part in self.linear_ops])
+
+    def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Any, ...]:
+        return stock.SumLinearOperator._bilinear_derivative(self, left_vecs, right_vecs)
+
+    def to_dense(self) -> Tensor:
+        return reduce(operators.add, [part.to_dense() for part in self.linear_ops])
+
+    def pointwise(self) -> ExactOperator | None:
+        forms = [part.pointwise() for part in self.linear_ops]
+        return None if any(form is None for form in forms) else reduce(operators.add, forms)
+
+    def features(self) -> Features | None:
+        found = [part.features() for part in self.linear_ops]
+        if any(part is None for part in found):
+            return None
+        return Features(*[torch.cat(tensors, -1) for tensors in zip(*found, strict=True)])
+
+    def positions(self) -> Tensor | None:
+        """Those of the part with the shortest lengthscales, which is what a low-rank factor leaves."""
+        found = [part.positions() for part in self.linear_ops]
+        return None if any(part is None for part in found) else max(found, key=lambda part: float(part.square().sum()))
+
+    def submatrices(self, index: Tensor) -> Tensor:
+        return reduce(operators.add, [part.submatrices(index) for part in self.linear_ops])
+
+    def density(self) -> float:
+        return sum(part.density() for part in self.linear_ops)
+
+    def num_axes(self) -> int:
+        return max(part.num_axes() for part in self.linear_ops)
+
+    def can_iterate(self) -> bool:
+        return all(part.can_iterate() for part in self.linear_ops)
+
+
+class NoisyOperator(ExactOperator, stock.AddedDiagLinearOperator):
+    """A covariance plus diagonal noise: what a Gaussian likelihood makes of a prior."""
+
+    @property
+    def covariance(self) -> ExactOperator:
+        return self.linear_ops[0]
+
+    @property
+    def noise(self) -> stock.DiagLinearOperator:
+        return self.linear_ops[1]
+
+    def parts(self) -> tuple[Covariance, Tensor]:
+        return self.covariance, with_batch(self.noise._diagonal(), self.batch_shape, 1)
+
+    def check_definite(self) -> None:
+        self.covariance.check_definite()
+
+    def can_iterate(self) -> bool:
+        return self.covariance.can_iterate()
+
+    def kronecker_terms(self) -> KroneckerTerms | None:
+        product, *others = (part.kronecker_terms() for part in _summands(self.covariance))
+        if product is None or len(others) > 1 or None in others:
+            return None
+        size = product.factors[-1].size(-1)
+        noises = [_repeated_block([self.noise], size), *[_repeated_block(other.factors, size) for other in others]]
+        if any(noise is None for noise in noises):
+            return None
+        if others and noises[0].shape[-1] == 1:
+            noises[0] = noises[0] * torch.eye(size, dtype=torch.float64, device=self.device)
+        return KroneckerTerms(product.factors, with_batch(sum(noises), self.batch_shape, 2))
+
+    def _size(self) -> torch.Size:
+        return self.covariance.shape
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.matmul(rhs) if rhs.dim() == 1 else super()._matmul(rhs)
+
+    def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Any, ...]:
+        noise = ForeignOperator(self.noise) if len(self.noise._args) > 1 else self.noise
+        return *self.covariance._bilinear_derivative(left_vecs, right_vecs), *noise._bilinear_derivative(
+            left_vecs, right_vecs
+        )
+
+    def to_dense(self) -> Tensor:
+        covariance, noise = self.parts()
+        matrix = covariance.to_dense()
+        return matrix.diagonal_scatter(matrix.diagonal(dim1=-2, dim2=-1) + noise, dim1=-2, dim2=-1)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> ExactOperator:
+        block, noise = adopt(self.covariance._getitem(row_index, col_index, *batch_indices)), self.parts()[1]
         if same_index(row_index, col_index) and (
             isinstance(row_index, slice) or len(row_index.unique()) == len(row_index)
         ):
-            return signal._getitem(row_index, col_index, *batch_indices) + DiagLinearOperator(
-                noise[batch_indices][..., row_index]
-            )
-        return super()._getitem(row_index, col_index, *batch_indices)
+            return block + stock.DiagLinearOperator(noise[batch_indices][..., row_index])
+        return SumOperator(block, adopt(stock.DiagLinearOperator(noise[batch_indices])).block(row_index, col_index))
 
-    def __add__(self, other: Any) -> LinearOperator:
-        if isinstance(other, DiagLinearOperator):
-            return NoisyOperator(
-                self.linear_ops[0], DiagLinearOperator(self._diag_tensor._diagonal() + other._diagonal())
-            )
-        return self.linear_ops[0] + other + self._diag_tensor
+    def _mul_constant(self, other: Tensor) -> ExactOperator:
+        return self.covariance._mul_constant(other) + self.noise._mul_constant(other)
+
+    def _add_noise(self, noise: stock.DiagLinearOperator) -> ExactOperator:
+        return NoisyOperator(self.covariance, stock.DiagLinearOperator(self.noise._diagonal() + noise._diagonal()))
+
+    def _add_operator(self, other: ExactOperator) -> ExactOperator:
+        return self.covariance + other + self.noise
+
+
+def _repeated_block(factors: Sequence[LinearOperator], size: int) -> Tensor | None:
+    """Σ in float64, if the Kronecker product of `factors` is I ⊗ Σ, with Σ of this size or 1 × 1."""
+    if isinstance(factors[0], stock.KroneckerProductDiagLinearOperator):
+        factors = factors[0].linear_ops
+    first = _as_diagonal(factors[0])
+    if not isinstance(first, stock.ConstantDiagLinearOperator) or [part.size(-1) for part in factors[1:]] not in (
+        [],
+        [size],
+    ):
+        return None
+    scale = first.diag_values.double().unsqueeze(-1)
+    return scale * adopt(factors[1]).type(torch.float64).to_dense() if factors[1:] else scale
+
+
+class Selection(NamedTuple):
+    """Indices that all members of a batch share. As a keyword they escape LinearOperator's batch logic."""
+
+    rows: Tensor
+    columns: Tensor
+
+
+class StructuredOperator(ExactOperator):
+    """An operator whose products need all of it, so that indexing gives a `Submatrix`."""
+
+    def dense_block(self, rows: Tensor, columns: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _aligned(self, rows: slice, columns: slice) -> ExactOperator | None:
+        """These rows and columns with the structure kept, if it can be."""
+        return None
+
+    def _of_members(self, batch_indices: tuple[Any, ...]) -> StructuredOperator:
+        parts = [
+            adopt(part._getitem(EVERYTHING, EVERYTHING, *batch_indices, *[EVERYTHING] * (part.dim() - self.dim())))
+            for part in self._args
+        ]
+        return type(self)(*parts, **self._kwargs)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> ExactOperator:
+        whole = self if takes_all(batch_indices) else self._of_members(batch_indices)
+        if takes_all((row_index, col_index)):
+            return whole
+        sliced = isinstance(row_index, slice) and isinstance(col_index, slice)
+        if sliced and (aligned := whole._aligned(row_index, col_index)) is not None:
+            return aligned
+        rows = torch.arange(self.size(-2), device=self.device)[row_index]
+        same = same_index(row_index, col_index) and self.is_square
+        return whole._selected(rows, rows if same else torch.arange(self.size(-1), device=self.device)[col_index])
+
+    def _selected(self, rows: Tensor, columns: Tensor) -> ExactOperator:
+        in_order = all(
+            torch.equal(index, torch.arange(size, device=index.device))
+            for index, size in zip((rows, columns), self.matrix_shape, strict=True)
+        )
+        return self if in_order else Submatrix(self, selection=Selection(rows, columns))
+
+    def to_dense(self) -> Tensor:
+        memory.require(self.shape, self.dtype, self.device, 2, "A dense matrix", "Products and solves need none.")
+        return self._dense()
+
+    def _dense(self) -> Tensor:
+        raise NotImplementedError
+
+
+class Submatrix(StructuredOperator):
+    """Some rows and columns of `whole`, whose structure its products keep."""
+
+    def __init__(self, whole: StructuredOperator, *, selection: Selection) -> None:
+        self.whole, self.selection = whole, selection
+        self.rows, self.columns = (index.to(whole.device) for index in selection)
+        super().__init__(whole, selection=selection)
+
+    def _size(self) -> torch.Size:
+        return torch.Size([*self.whole.batch_shape, len(self.rows), len(self.columns)])
+
+    def _transpose_nonbatch(self) -> ExactOperator:
+        return Submatrix(self.whole.mT, selection=Selection(self.columns, self.rows))
+
+    def _expand_batch(self, batch_shape: Sequence[int]) -> ExactOperator:
+        return Submatrix(self.whole._expand_batch(batch_shape), selection=self.selection)
+
+    def _mul_constant(self, other: Tensor) -> ExactOperator:
+        return Submatrix(self.whole._mul_constant(other), selection=self.selection)
+
+    def _selected(self, rows: Tensor, columns: Tensor) -> ExactOperator:
+        own = self.rows[rows]
+        return self.whole._selected(
+            own, own if rows is columns and self.rows is self.columns else self.columns[columns]
+        )
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        if rhs.dim() == 1:
+            return self.matmul(rhs)
+        if self.shape.numel() <= _MAX_GATHERED_ENTRIES and self.density() > 1:
+            return exact_matmul(self.to_dense(), rhs)
+        spread = rhs.new_zeros(*rhs.shape[:-2], self.whole.size(-1), rhs.shape[-1]).index_add(-2, self.columns, rhs)
+        return self.whole._matmul(spread).index_select(-2, self.rows)
+
+    def _dense(self) -> Tensor:
+        return self.whole.dense_block(self.rows, self.columns)
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        return self.whole._get_indices(self.rows[row_index], self.columns[col_index], *batch_indices)
+
+    def _diagonal(self) -> Tensor:
+        return self.whole._diagonal()[..., self.rows] if self.rows is self.columns else super()._diagonal()
+
+    def pointwise(self) -> ExactOperator | None:
+        form = self.whole.pointwise()
+        return None if form is None else form.block(self.rows, self.columns)
+
+    def check_definite(self) -> None:
+        self.whole.check_definite()
+
+    def can_iterate(self) -> bool:
+        return self.whole.can_iterate()
+
+    def features(self) -> Features | None:
+        found = self.whole.features()
+        return found and Features(found.rows[..., self.rows, :], found.scales, found.columns[..., self.columns, :])
+
+    def positions(self) -> Tensor | None:
+        found = self.whole.positions() if self.rows is self.columns else None
+        return None if found is None else found[self.rows]
+
+    def submatrices(self, index: Tensor) -> Tensor:
+        return self.whole.submatrices(self.rows[index])
+
+    def density(self) -> float:
+        return self.whole.density() * self.whole.shape.numel() / max(1, self.shape.numel())
+
+    def num_axes(self) -> int:
+        return self.whole.num_axes()
+
+
+@adopt.register
+def _(operator: ExactOperator) -> ExactOperator:
+    return operator
+
+
+@adopt.register
+def _(matrix: Tensor) -> ExactOperator:
+    return ForeignOperator(stock.DenseLinearOperator(matrix))
+
+
+@adopt.register(stock.DenseLinearOperator)
+@adopt.register(stock.DiagLinearOperator)
+def _(operator: LinearOperator) -> ExactOperator:
+    return ForeignOperator(operator)
+
+
+@adopt.register(stock.ZeroLinearOperator)
+def _(operator: Any) -> ExactOperator:
+    return adopt(torch.zeros((), dtype=operator.dtype, device=operator.device).expand(operator.shape))
+
+
+@adopt.register(stock.SumLinearOperator)
+def _(operator: Any) -> ExactOperator:
+    return reduce(operators.add, map(adopt, operator.linear_ops))
+
+
+@adopt.register(stock.ConstantMulLinearOperator)
+def _(operator: Any) -> ExactOperator:
+    return adopt(operator.base_linear_op).mul(operator.expanded_constant)
+
+
+@adopt.register(stock.SumBatchLinearOperator)
+def _(operator: Any) -> ExactOperator:
+    return adopt(operator.base_linear_op)._sum_batch(len(operator.batch_shape))
+
+
+@adopt.register(stock.BatchRepeatLinearOperator)
+def _(operator: Any) -> ExactOperator:
+    repeated = adopt(operator.base_linear_op)
+    for dim, count in enumerate(operator.batch_repeat):
+        if count > 1 < repeated.size(dim):
+            index = torch.arange(repeated.size(dim), device=repeated.device).repeat(count)
+            repeated = repeated[(*[EVERYTHING] * dim, index)]
+    return adopt(repeated).expanded(operator.batch_shape)
+
+
+@adopt.register(stock.MaskedLinearOperator)
+def _(operator: Any) -> ExactOperator:
+    rows = operator.row_mask.nonzero()[:, 0]
+    return adopt(
+        adopt(operator.base).block(rows, rows if operator.row_eq_col_mask else operator.col_mask.nonzero()[:, 0])
+    )

@@ -8,30 +8,26 @@ from typing import Any
 
 import torch
 from linear_operator import LinearOperator
-from linear_operator.operators import (
-    DenseLinearOperator,
-    InterpolatedLinearOperator,
-    LowRankRootLinearOperator,
-    MatmulLinearOperator,
-    RootLinearOperator,
-)
+from linear_operator import operators as stock
 from linear_operator.utils.broadcasting import _matmul_broadcast_shape
 from linear_operator.utils.interpolation import left_interp
 from torch import Tensor
 
 from .. import memory, settings
 from ..backends import pairwise, selection, spatial
-from ..backends.elementwise import transforms_active
 from ..backends.engine import Engine
 from ..backends.interface import LowRank
 from ..batching import as_columns, common_shape, same_index, takes_all, with_batch
 from ..formula.graph import quantity
 from ..formula.terms import CONSTANT, PRODUCT, Formula, Term, combine, formula
+from ..private import is_symbolic
+from ..solvers.covariance import Features
 from .autograd import Dense, Product, gradients
 from .eager import eager
-from .exact import ExactOperator
+from .exact import ExactOperator, ForeignOperator, adopt
 
-_MAX_FUSED_RANK = 256
+MAX_FUSED_RANK = 256  # Beyond it, a dot product for each pair takes longer than reading the pair from memory.
+_MAX_FUSED_MEMBERS = 64  # Each is a term of the compiled code. A sum of more runs as a batch.
 
 
 class KernelOperator(ExactOperator):
@@ -108,7 +104,7 @@ class KernelOperator(ExactOperator):
         return pairwise.entries(self.formula, parameters, rows, columns).to(self.dtype)
 
     def _is_small(self) -> bool:
-        return transforms_active() or selection.is_small(self.formula, self._shape.numel(), self.device)
+        return is_symbolic() or selection.is_small(self.formula, self._shape.numel(), self.device)
 
     def _flat(self) -> tuple[Tensor, Tensor, Tensor | None]:
         count = math.prod(self._shape[:-2])
@@ -139,17 +135,12 @@ class KernelOperator(ExactOperator):
         flat = self._flat()
         return Dense.apply(self._engine(flat), self._shape, *flat)
 
-    def matmul(self, other: Any) -> Any:
-        if isinstance(other, LinearOperator):
-            return super().matmul(other)
-        if other.shape[max(-2, -other.dim())] != self._shape[-1]:
-            _matmul_broadcast_shape(self._shape, other.shape)
-        return self._matmul(other)
-
     @eager
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.dim() == 1:
-            return self._matmul(rhs.unsqueeze(-1)).squeeze(-1)
+            return self.matmul(rhs)
+        if rhs.shape[-2] != self._shape[-1]:
+            _matmul_broadcast_shape(self._shape, rhs.shape)
         if rhs.dtype.itemsize == 2 and rhs.is_floating_point():
             rhs = rhs.to(self.dtype)
         if (rhs.dtype, rhs.device) != (self.dtype, self.device):
@@ -157,11 +148,11 @@ class KernelOperator(ExactOperator):
                 f"The right-hand side is {rhs.dtype} on {rhs.device}, and the matrix {self.dtype} on {self.device}."
             )
         if self.formula.low_rank and settings.backend.value() == "auto":
-            rows, scales, columns = self._factors()
+            rows, scales, columns = pairwise.low_rank_factors(self.formula, self.parameters, self.points)
             return (rows @ (scales.mT * (columns.mT @ rhs.double()))).to(self.dtype)
         if not (rhs.numel() and self._shape.numel()):
             return pairwise.exact_matmul(self[..., :0].to_dense(), rhs[..., :0, :])
-        if self._is_small() and settings.process_group.value() is None:
+        if is_symbolic(rhs) or (self._is_small() and settings.process_group.value() is None):
             return pairwise.exact_matmul(self.to_dense(), rhs)
         columns, restore = as_columns(rhs, self._shape[:-2])
         flat = self._flat()
@@ -170,6 +161,8 @@ class KernelOperator(ExactOperator):
     def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Tensor | None, ...]:
         sides = [side.unsqueeze(-1) if side.dim() == 1 else side for side in (left_vecs, right_vecs)]
         batch_shape = common_shape(*[side.shape[:-2] for side in sides])
+        if tuple(side.shape[-2] for side in sides) != self._shape[-2:] or sides[0].shape[-1] != sides[1].shape[-1]:
+            raise RuntimeError(f"Vectors of shapes {[tuple(side.shape) for side in sides]} do not fit {self._shape}.")
         cotangent = LowRank(*[as_columns(with_batch(side, batch_shape, 2), self._shape[:-2])[0] for side in sides])
         if not self._shape.numel():
             return tuple(map(torch.zeros_like, self._args))
@@ -181,9 +174,6 @@ class KernelOperator(ExactOperator):
             for slope, argument in zip(slopes, self._args, strict=False)
         )
 
-    def _factors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return pairwise.low_rank_factors(self.formula, self.parameters, self.points)
-
     def check_definite(self) -> None:
         if self.refuse is not None:
             self.refuse()
@@ -194,12 +184,13 @@ class KernelOperator(ExactOperator):
             self.check_definite()
         return super().add_jitter(jitter_val)
 
-    def low_rank(self) -> tuple[Tensor, Tensor] | None:
-        return self._factors()[:2] if self.formula.low_rank and self.symmetric else None
+    def features(self) -> Features | None:
+        low_rank = self.formula.low_rank
+        return Features(*pairwise.low_rank_factors(self.formula, self.parameters, self.points)) if low_rank else None
 
     def positions(self) -> Tensor:
-        rows = self.points[0].double()
-        return (rows - rows.mean(0)) * spatial.axis_scales(self.formula, self.parameters)
+        rows = self.points[0].detach().double()
+        return (rows - rows.mean(0)) * spatial.axis_scales(self.formula, self.parameters.detach())
 
     def submatrices(self, index: Tensor) -> Tensor:
         return self._like(self.parameters, *[side[index] for side in self.points]).to_dense()
@@ -210,12 +201,8 @@ class KernelOperator(ExactOperator):
     def num_axes(self) -> int:
         return sum(term.size for term in self.formula.terms)
 
-    def mul(self, other: Any) -> LinearOperator:
-        if isinstance(other, int | float):
-            return self._mul_constant(self.parameters.new_tensor(other))
-        if torch.is_tensor(other) and all(size == 1 for size in other.shape[-2:]):
-            return self._mul_constant(other.reshape(other.shape[:-2]))
-        return super().mul(other)
+    def pointwise(self) -> KernelOperator:
+        return self
 
     def _mul_constant(self, other: Tensor) -> KernelOperator:
         parameters = concatenate([self.parameters, other.to(self.dtype).unsqueeze(-1)], 1)
@@ -223,14 +210,26 @@ class KernelOperator(ExactOperator):
             parameters, *self.points, formula=combine((self.formula, CONSTANT), (0, 0), True), refuse=self.refuse
         )
 
-    def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
-        other = other.evaluate_kernel()
-        factor = fusable_form(other) if other.matrix_shape == self.matrix_shape else None
-        return super()._mul_matrix(other) if factor is None else fuse([self, factor], product=True)
+    def _mul_matrix(self, other: LinearOperator) -> ExactOperator:
+        other = adopt(other)
+        factor = fusable_form(other) if isinstance(other, ForeignOperator) else other.pointwise()
+        return (
+            fuse([self, factor], product=True)
+            if factor is not None and factor.matrix_shape == self.matrix_shape
+            else self._dense_product(other)
+        )
 
-    def _add_operator(self, other: LinearOperator) -> LinearOperator:
+    def _add_operator(self, other: ExactOperator) -> ExactOperator:
         term = fusable_form(other) if other.matrix_shape == self.matrix_shape else None
         return super()._add_operator(other) if term is None else fuse([self, term], product=False)
+
+    def _sum_batch(self, dim: int) -> ExactOperator:
+        return (
+            fuse(self.members(dim), product=False) if self.size(dim) <= _MAX_FUSED_MEMBERS else super()._sum_batch(dim)
+        )
+
+    def _prod_batch(self, dim: int) -> ExactOperator:
+        return fuse(self.members(dim), product=True)
 
 
 def concatenate(tensors: Sequence[Tensor], event_dims: int) -> Tensor:
@@ -272,18 +271,29 @@ def fusable_form(operator: LinearOperator) -> KernelOperator | None:
     """`operator` as one of ours, if it is one, or constant, or of low rank as LinearKernel and IndexKernel give."""
     if isinstance(operator, KernelOperator):
         return operator
+    if isinstance(operator, ForeignOperator):
+        form = fusable_form(operator.inner)
+        if form is None or form.dtype == operator.dtype:
+            return form
+        return form._like(form.parameters.to(operator.dtype), *form.points)
+    if isinstance(operator, stock.ConstantMulLinearOperator):
+        form = fusable_form(operator.base_linear_op)
+        return None if form is None else form._mul_constant(operator._constant)
     if (
-        isinstance(operator, DenseLinearOperator)
+        isinstance(operator, stock.DenseLinearOperator)
         and operator.tensor.stride()[-2:] == (0, 0)
-        and operator.tensor.numel()
+        and operator.shape.numel()
     ):
         points = [operator.tensor.new_empty(size, 0) for size in dict.fromkeys(operator.matrix_shape)]
         return KernelOperator(operator.tensor[..., 0, :1], *points, formula=CONSTANT)
-    if type(operator) in (RootLinearOperator, LowRankRootLinearOperator) and operator.root.size(-1) <= _MAX_FUSED_RANK:
+    if (
+        type(operator) in (stock.RootLinearOperator, stock.LowRankRootLinearOperator)
+        and operator.root.size(-1) <= MAX_FUSED_RANK
+    ):
         return outer_product(operator.root.to_dense())
-    if isinstance(operator, MatmulLinearOperator) and operator.left_linear_op.size(-1) <= _MAX_FUSED_RANK:
+    if isinstance(operator, stock.MatmulLinearOperator) and operator.left_linear_op.size(-1) <= MAX_FUSED_RANK:
         return outer_product(operator.left_linear_op.to_dense(), operator.right_linear_op.to_dense().mT)
-    if isinstance(operator, InterpolatedLinearOperator) and operator.base_linear_op.size(-1) <= _MAX_FUSED_RANK:
+    if isinstance(operator, stock.InterpolatedLinearOperator) and operator.base_linear_op.size(-1) <= MAX_FUSED_RANK:
         base = operator.base_linear_op.to_dense()
         identity = torch.eye(base.shape[-1], dtype=base.dtype, device=base.device)
         return outer_product(

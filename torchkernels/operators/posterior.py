@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import gpytorch
 import torch
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .. import memory
 from ..batching import same_index, takes_all
-from ..solvers.signal import widened
-from ..solvers.system import System
+from ..private import is_symbolic
+from ..solvers import derivatives
+from ..solvers.accuracy import EPSILON, SOLVE_TOLERANCE, WORST_VARIANCE_TOLERANCE, Goal, ill_conditioned
+from ..solvers.covariance import widened
+from ..solvers.interface import Solver
 from .eager import eager
-from .exact import ExactOperator, differentiable_solve
+from .exact import EVERYTHING, ExactOperator, adopt
 
 _BLOCK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # test × train is formed this many entries at a time.
 _EFFICIENT_COLUMNS = 128  # With fewer, a product spends more on evaluating the kernel than on multiplying.
 _BYTES_PER_ENTRY = 96  # An iterative solve holds a dozen float64 vectors for each column.
+_CANCELLATION = 10 * EPSILON  # What rounding leaves in a posterior variance, as a share of the prior.
 
 
 class Conditioning(NamedTuple):
-    """The training covariance with its noise, and the solver that all posteriors from it share."""
+    """What all posteriors from the same observations share."""
 
-    operator: LinearOperator
-    system: System
+    solver: Solver
+    operator: LinearOperator | None
+    """The solver's matrix, if gradients are to reach it."""
     residual_tolerance: float
 
 
@@ -37,7 +43,7 @@ class PosteriorOperator(ExactOperator):
     """
 
     def __init__(
-        self, prior: LinearOperator, left: LinearOperator, right: LinearOperator | None = None, *, given: Conditioning
+        self, prior: ExactOperator, left: ExactOperator, right: ExactOperator | None = None, *, given: Conditioning
     ) -> None:
         self.prior, self.sides, self.given = prior, [left] if right is None else [left, right], given
         super().__init__(prior, *self.sides, given=given)
@@ -50,7 +56,10 @@ class PosteriorOperator(ExactOperator):
 
     @property
     def requires_grad(self) -> bool:
-        return super().requires_grad or self.given.operator.requires_grad
+        return super().requires_grad or derivatives.is_followed(self.given.operator)
+
+    def detach(self) -> PosteriorOperator:
+        return PosteriorOperator(*[part.detach() for part in self._args], given=self.given._replace(operator=None))
 
     def _transpose_nonbatch(self) -> PosteriorOperator:
         return PosteriorOperator(self.prior.mT, *self.sides[::-1], given=self.given)
@@ -58,71 +67,77 @@ class PosteriorOperator(ExactOperator):
     def _expand_batch(self, batch_shape: Sequence[int]) -> PosteriorOperator:
         return PosteriorOperator(*[part._expand_batch(batch_shape) for part in self._args], given=self.given)
 
-    def _solve_for(self, rhs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        operator, system, tolerance = self.given
-        return differentiable_solve(operator, system, rhs, tolerance, dtype)
+    def _solve_for(self, rhs: Tensor, repeats: float = 1) -> Tensor:
+        """As well as float64 can, since errors in the solution reach a covariance to first order."""
+        solver, operator, tolerance = self.given
+        return derivatives.solve(solver, operator, rhs, Goal(SOLVE_TOLERANCE[torch.float64], tolerance, None, repeats))
 
-    def _tracks_training_data(self) -> bool:
-        return torch.is_grad_enabled() and self.given.operator.requires_grad
-
-    def _blocks(self, side: LinearOperator) -> list[tuple[slice, LinearOperator]]:
+    def _blocks(self, side: ExactOperator) -> list[tuple[slice, float, ExactOperator]]:
+        """Runs of test points, each with the number of such runs that are left."""
         size, side = side.size(-2), widened(side)
         per_point = max(1, side.shape.numel() // max(1, size))
         affordable = memory.budget(self.device) // (_BYTES_PER_ENTRY * per_point)
         step = max(1, _BLOCK_ENTRIES.get(self.device.type, 0) // per_point, min(_EFFICIENT_COLUMNS, affordable))
-        if step >= size:
-            return [(slice(None), side)]
-        return [(slice(first, first + step), side[..., first : first + step, :]) for first in range(0, size, step)]
+        if step >= size or torch.jit.is_tracing():
+            return [(EVERYTHING, 1, side)]
+        runs = [slice(first, first + step) for first in range(0, size, step)]
+        return [(run, max(1, (size - run.start) / step), side.block(run, EVERYTHING)) for run in runs]
+
+    def _require_resolved(self, prior: Tensor, variances: Tensor) -> None:
+        if len(self.sides) == 1 and not is_symbolic():
+            # GPyTorch raises smaller variances to this floor.
+            least = variances.detach().clamp_min(gpytorch.settings.min_variance.value(self.dtype))
+            if (prior * (_CANCELLATION / WORST_VARIANCE_TOLERANCE) > least).any():
+                raise ill_conditioned("the posterior's variances")
 
     @eager
     def _diagonal(self) -> Tensor:
-        prior, system = widened(self.prior)._diagonal(), self.given.system
-        blocks = [self._blocks(side) for side in self.sides]
-
-        def explained(part: slice, left: LinearOperator, right: LinearOperator) -> Tensor:
-            columns, upcoming = left.to_dense().mT, prior[..., part.start :].numel()
-            iterated_gradient = columns.requires_grad and not system.is_direct
-            if left is not right or iterated_gradient or self._tracks_training_data():
-                system.expect(upcoming)
-                return (right.to_dense().mT * self._solve_for(columns)).sum(-2)
-            return system.explained(columns, prior[..., part].detach(), self.given.residual_tolerance, upcoming)
-
-        pieces = [explained(part, left, right) for (part, left), (_, right) in zip(blocks[0], blocks[-1], strict=True)]
-        return (prior - torch.cat(pieces, -1)).to(self.dtype)
+        prior, (solver, operator, tolerance) = widened(self.prior)._diagonal(), self.given
+        blocks, goal, pieces = [self._blocks(side) for side in self.sides], Goal(None, tolerance), []
+        for (run, repeats, left), (_, _, right) in zip(blocks[0], blocks[-1], strict=True):
+            columns = left.to_dense().mT
+            if left is right:
+                goal = replace(goal, prior=prior[..., run].detach(), repeats=repeats)
+                pieces.append(derivatives.explained(solver, operator, columns, goal, self.dtype))
+            else:
+                pieces.append((right.to_dense().mT * self._solve_for(columns, repeats)).sum(-2))
+        variances = prior - torch.cat(pieces, -1)
+        self._require_resolved(prior, variances)
+        return variances.to(self.dtype)
 
     @eager
     def to_dense(self) -> Tensor:
         alternative = "Variances need no dense matrix. Take the covariance or samples at fewer points at a time."
         memory.require(self.shape, torch.float64, self.device, 3, "A posterior covariance matrix", alternative)
-        self.given.system.expect(self.shape[:-1].numel())
-        blocks, prior = self._blocks(self.sides[-1]), widened(self.prior).to_dense()
-        if len(blocks) == len(self.sides) == 1 and not self._tracks_training_data():
-            half = self.given.system.half_solve(blocks[0][1].to_dense().mT)
-            if half is not None:
-                return (prior - half.mT @ half).to(self.dtype)
-        left = widened(self.sides[0])
-        explained = torch.cat([left @ self._solve_for(block.to_dense().mT, torch.float64) for _, block in blocks], -1)
-        return (prior - (explained if len(self.sides) > 1 else (explained + explained.mT) / 2)).to(self.dtype)
+        prior = widened(self.prior).to_dense()
+        covariance = prior - self._explained_matrix()
+        self._require_resolved(*[matrix.diagonal(dim1=-2, dim2=-1) for matrix in (prior, covariance)])
+        return covariance.to(self.dtype)
 
-    def matmul(self, other: Any) -> Any:
-        return super().matmul(other) if isinstance(other, LinearOperator) else self._matmul(other)
+    def _explained_matrix(self) -> Tensor:
+        blocks, solver = self._blocks(self.sides[-1]), self.given.solver
+        plain = len(blocks) == len(self.sides) == 1 and not derivatives.is_followed(self.given.operator)
+        if plain and solver.is_direct and (half := solver.whitened(blocks[0][2].to_dense().mT)) is not None:
+            return half.mT @ half
+        left = widened(self.sides[0])
+        pieces = [left @ self._solve_for(block.to_dense().mT, repeats) for _, repeats, block in blocks]
+        explained = torch.cat(pieces, -1)
+        return explained if len(self.sides) > 1 else (explained + explained.mT) / 2
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.dim() == 1:
-            return self._matmul(rhs.unsqueeze(-1)).squeeze(-1)
+            return self.matmul(rhs)
         prior, left, right = (widened(part) for part in (self.prior, self.sides[0], self.sides[-1]))
         wide = rhs.double()
-        return (prior @ wide - left @ self._solve_for(right.mT @ wide, torch.float64)).to(self.dtype)
+        return (prior @ wide - left @ self._solve_for(right.mT @ wide)).to(self.dtype)
 
-    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
-        everything = slice(None)
-        if self.given.operator.batch_shape and not takes_all(batch_indices):
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> ExactOperator:
+        if self.given.solver.batch_shape and not takes_all(batch_indices):
             # The solver is shared by the whole batch, and cannot be indexed.
-            rest = self._getitem(row_index, col_index, *[everything] * len(batch_indices))
-            return DenseLinearOperator(rest.to_dense()[batch_indices])
+            return adopt(self.block(row_index, col_index).to_dense()[batch_indices])
         indices = [row_index] if len(self.sides) == 1 and same_index(row_index, col_index) else [row_index, col_index]
         sides = [
-            side._getitem(index, everything, *batch_indices)
+            side._getitem(index, EVERYTHING, *batch_indices)
             for side, index in zip((self.sides[0], self.sides[-1]), indices, strict=False)
         ]
         return PosteriorOperator(self.prior._getitem(row_index, col_index, *batch_indices), *sides, given=self.given)
@@ -131,11 +146,10 @@ class PosteriorOperator(ExactOperator):
         (rows, row_index), (columns, col_index) = (
             index.unique(return_inverse=True) for index in (row_index, col_index)
         )
-        block = self._getitem(rows, columns, *[slice(None)] * len(batch_indices))
-        return block.to_dense()[*batch_indices, row_index, col_index]
+        return self.block(rows, columns).to_dense()[*batch_indices, row_index, col_index]
 
-    def _permute_batch(self, *dims: int) -> LinearOperator:
-        return DenseLinearOperator(self.to_dense())._permute_batch(*dims)
+    def _permute_batch(self, *dims: int) -> ExactOperator:
+        return adopt(self.to_dense())._permute_batch(*dims)
 
-    def _unsqueeze_batch(self, dim: int) -> LinearOperator:
-        return DenseLinearOperator(self.to_dense().unsqueeze(dim))
+    def _unsqueeze_batch(self, dim: int) -> ExactOperator:
+        return adopt(self.to_dense().unsqueeze(dim))

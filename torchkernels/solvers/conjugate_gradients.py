@@ -13,6 +13,8 @@ from torch import Tensor
 
 Map = Callable[[Tensor], Tensor]
 
+TRIAL_ITERATIONS = 8  # It takes this many to tell the rate of convergence.
+
 
 class Breakdown(Exception):
     """The matrix, as its products are rounded, has a direction of non-positive curvature."""
@@ -21,12 +23,17 @@ class Breakdown(Exception):
 class Unconverged(Exception):
     """The iterations allowed are too few."""
 
+    def __init__(self, needed: float) -> None:
+        self.needed = needed
+        """How many the rate of convergence promises."""
+
 
 class Solution(NamedTuple):
     vectors: Tensor
     steps: Tensor
     """(iterations, columns), as is `ratios`. They are the Lanczos coefficients in another form."""
     ratios: Tensor
+    longest_step: float
 
 
 def conjugate_gradients(
@@ -43,7 +50,7 @@ def conjugate_gradients(
     error = torch.linalg.vecdot(residual, direction, dim=0)
     exhausted, energy = error * 1e-32, torch.zeros_like(error)
     first_error, steps, ratios, next_check = error, [], [], 1
-    for iteration in range(1, limit + 1):
+    for iteration in range(1, max(1, limit) + 1):
         product = multiply(direction)
         active = ~(error <= exhausted)
         step = torch.where(active, error / torch.linalg.vecdot(direction, product, dim=0), 0)
@@ -62,16 +69,18 @@ def conjugate_gradients(
         taken = torch.stack(steps)
         excess = torch.where(error <= exhausted, 0, error * taken.amax(0).clamp_min(1) / goal(energy))
         progress = torch.where(active, error / first_error, 0)
-        worst, reduction, smallest_step = torch.stack([excess.max(), progress.max(), taken.min()]).tolist()
+        worst, reduction, smallest_step, longest_step = torch.stack(
+            [excess.max(), progress.max(), *taken.aminmax()]
+        ).tolist()
         if not (smallest_step >= 0 and reduction < math.inf):
             raise Breakdown
         if worst <= 1:
-            return Solution(solution, taken, torch.stack(ratios))
+            return Solution(solution, taken, torch.stack(ratios), longest_step)
         remaining = iteration * math.log(worst) / -math.log(reduction) if 0 < reduction < 1 else math.inf
-        if impatient and iteration >= 8 and iteration + remaining / 2 > limit:
+        if impatient and iteration >= TRIAL_ITERATIONS and iteration + remaining / 2 > limit:
             break
         next_check = iteration + (1 if rhs.is_cpu else max(1, int(min(remaining / 2, iteration + 2))))
-    raise Unconverged
+    raise Unconverged(iteration + remaining)
 
 
 def log_quadratures(solution: Solution, columns: slice) -> Tensor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .signal import Signal
+from .covariance import Covariance
 
 
 class Costs(NamedTuple):
@@ -28,21 +28,25 @@ class Costs(NamedTuple):
     pivots: int
     """The smallest block of pivots that is worth its overhead."""
 
-    def entry_seconds(self, signal: Signal, columns: int) -> float:
-        return (self.pair + signal.num_axes() * self.axis + columns * self.column) * signal.dtype.itemsize / 4
+    def entry_seconds(self, covariance: Covariance, columns: float) -> float:
+        return (self.pair + covariance.num_axes() * self.axis + columns * self.column) * covariance.dtype.itemsize / 4
 
-    def vector_seconds(self, size: int, rank: int, columns: int) -> float:
+    def vector_seconds(self, size: int, rank: int, columns: float) -> float:
         """An iteration's work besides its product."""
         return self.iteration + size * ((16 * rank + 400 * columns) * self.byte + 4 * rank * columns * self.flop)
 
-    def iteration_seconds(self, signal: Signal, rank: int, columns: int) -> float:
-        size = signal.size(-1)
-        return size**2 * signal.density() * self.entry_seconds(signal, columns) + self.vector_seconds(
+    def iteration_seconds(self, covariance: Covariance, rank: int, columns: float) -> float:
+        size = covariance.size(-1)
+        return size**2 * covariance.density() * self.entry_seconds(covariance, columns) + self.vector_seconds(
             size, rank, columns
         )
 
     def cholesky_seconds(self, size: int) -> float:
         return size**2 * (size / 3 * self.large_flop + 20 * self.byte)
+
+    def training_seconds(self, size: int) -> float:
+        """A training step by Cholesky: the factor, the inverse, and a dozen passes over float64 matrices."""
+        return size**2 * (size * self.flop + 100 * self.byte)
 
     def search_seconds(self, size: int) -> float:
         return 10 * self.iteration + size * self.search

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from linear_operator import settings as linear_settings
@@ -13,22 +14,44 @@ from torch.linalg import vecdot
 from .. import settings
 from ..backends import sharing
 from ..errors import SolverError
-from .conjugate_gradients import Breakdown, Map, Solution, Unconverged, conjugate_gradients, log_quadratures
+from .accuracy import (
+    LOGDET_TOLERANCE,
+    LOSS_ROUNDING,
+    LOSS_TOLERANCE,
+    TRAINING_TOLERANCE,
+    Goal,
+    ill_conditioned,
+    indefinite,
+    loss_resolution,
+    loss_rounding,
+    require_finite,
+)
+from .conjugate_gradients import (
+    TRIAL_ITERATIONS,
+    Breakdown,
+    Map,
+    Solution,
+    Unconverged,
+    conjugate_gradients,
+    log_quadratures,
+)
 from .costs import costs
-from .direct import indefinite, require_finite
-from .preconditioner import Preconditioner
-from .signal import Signal, widened
+from .covariance import Covariance, widened
+from .estimate import Estimate, with_gradients
+from .interface import Answer, LogDensity, Solver
+from .local import LocalVariances
+from .masks import UNOBSERVED
+from .preconditioner.building import Preconditioner, entry_rounding
 
-SOLVE_TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-8}
-"""The error of a solution in the matrix's own norm, relative."""
-TRAINING_TOLERANCE = 1e-2
-LOGDET_TOLERANCE = 2.5e-3
-"""The standard error of a log-determinant per point, to within a quarter. The loss has half of it."""
-PROBES = 15
-_MAX_EXPECTED_PROBES = 256
+PROBES = 15  # With the targets, they fill the 16 columns that tensor cores take at once.
+_MAX_EXPECTED_PROBES = 256  # Beyond this many, the probes' own spread is asked first.
 _MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
-_DEFAULT_ITERATIONS = 1000
+_MAX_ENERGY = LOSS_ROUNDING * 2 / TRAINING_TOLERANCE**2  # Per point. Beyond it, the loss needs a tighter solve.
+_DEFAULT_ITERATIONS = 1000  # GPyTorch's `max_cg_iterations`.
 _CHECK_ITERATIONS = 3  # A float64 product takes about as long as this many.
+_SUSPECT_ITERATIONS = 120  # Neighbours that need more, as for a sum over axes, may do more harm than good.
+_MISJUDGEMENT = 2  # The factor by which the estimates of time may be off.
+_NEGLIGIBLE = 1e-250  # Columns whose squares are smaller count as 0: their errors would underflow.
 
 Result = TypeVar("Result")
 
@@ -37,167 +60,257 @@ class TooSlow(Exception):
     """A Cholesky factorisation would finish sooner."""
 
 
-class Estimate(NamedTuple):
-    """The gradient of `logdet` in the matrix A is about left @ rightᵀ, without bias."""
-
-    solution: Tensor
-    quadratic: Tensor
-    logdet: Tensor
-    left: Tensor
-    right: Tensor
+class _Restart(Exception):
+    """The preconditioner has been weighed against another, and may have changed."""
 
 
-class Iterative:
-    """A = signal + diag(noise), unbatched. Vectors are float64, and products take the signal's dtype while they can.
+class Iterative(Solver):
+    """A = covariance + diag(noise), unbatched. Vectors are float64, and products are float32 while they can be.
 
-    `allowance` is the time in seconds that a direct method would take, if there is one to fall back on.
+    `allowance` is the time in seconds that a factorisation would take, if there is one to fall back on. Times are the
+    estimates of `costs`, which unlike a clock give every rank and every run the same decisions.
     """
 
-    def __init__(self, signal: Signal, noise: Tensor) -> None:
-        self.signal, self.noise, self.size = signal, noise.detach().double(), len(noise)
-        self.seconds_spent = 0.0
-        """By the estimates in `costs`, which unlike a clock give every rank and every run the same decisions."""
-        self.generator = sharing.generator(settings.process_group.value(), noise.device)
+    batch_shape = torch.Size()
+    is_direct = False
+
+    def __init__(self, covariance: Covariance, noise: Tensor, allowance: float) -> None:
+        self.covariance, self.given_noise, self.allowance = covariance, noise, allowance
+        self.noise, self.size, self.cost = noise.detach().double(), len(noise), costs(noise.device)
+        self.trusts_neighbours = False
+        self.slack = 1.0
+        """The factor by which the preconditioner has been seen to understate errors."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        rebuilt = ("preconditioner", "generator", "_local")
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     @cached_property
-    def wide_signal(self) -> Signal:
-        return widened(self.signal)
+    def generator(self) -> torch.Generator | None:
+        return sharing.generator(settings.process_group.value(), self.noise.device)
+
+    @cached_property
+    def wide_covariance(self) -> Covariance:
+        with torch.enable_grad():
+            return widened(self.covariance)
+
+    @cached_property
+    def variances(self) -> Tensor:
+        with torch.no_grad():
+            variances = self.covariance.diagonal().double()
+        require_finite(covariance=variances, noise=self.noise)
+        return variances
 
     @cached_property
     def preconditioner(self) -> Preconditioner:
-        return self._escalating(lambda: Preconditioner(self.signal, self.noise, self.generator))
+        if (self.noise < entry_rounding(self.variances, self.covariance.dtype)).any():
+            self.covariance = self.wide_covariance
+        return self._escalating(lambda: Preconditioner(self.covariance, self.variances, self.noise, self.generator))
 
-    def seconds(self, columns: int) -> float:
-        """The expected time of a solve, with its check in float64."""
-        return (self.preconditioner.expected_iterations + _CHECK_ITERATIONS) * self._iteration_seconds(columns)
-
-    def _iteration_seconds(self, columns: int) -> float:
-        return costs(self.noise.device).iteration_seconds(self.signal, len(self.preconditioner.factor), columns)
+    @cached_property
+    def _local(self) -> LocalVariances:
+        return LocalVariances(self.wide_covariance, self.noise, len(self.preconditioner.factor))
 
     def _escalating(self, attempt: Callable[[], Result]) -> Result:
         try:
             return attempt()
+        except _Restart:
+            pass
         except Breakdown:
-            if self.signal.dtype == torch.float64:
+            if self.covariance.dtype == torch.float64:
                 raise indefinite("even in float64, the iterative solver met negative curvature or stalled") from None
-        self.signal = self.wide_signal
-        self.__dict__.pop("preconditioner", None)
+            self.covariance, self.slack, self.trusts_neighbours = self.wide_covariance, 1.0, False
+            vars(self).pop("preconditioner", None)
         return self._escalating(attempt)
 
-    def _multiply(self, vectors: Tensor, signal: Signal) -> Tensor:
-        return torch.addcmul(signal._matmul(vectors.to(signal.dtype)), self.noise[:, None], vectors)
+    def _reconsider_neighbours(self, needed: float) -> None:
+        """Takes a preconditioner of higher rank without them, if that promises fewer iterations than are `needed`."""
+        self.trusts_neighbours = True
+        other = Preconditioner(self.covariance, self.variances, self.noise, self.generator, neighbours=False)
+        if other.outlook.iterations < needed:
+            self.preconditioner, self.slack = other, 1.0
+
+    def _iteration_seconds(self, columns: float) -> float:
+        rank = len(self.preconditioner.factor)
+        return self.cost.iteration_seconds(self.covariance, rank, columns)
+
+    def _seconds(self, columns: float) -> float:
+        """The expected time of a solve, with its check in float64."""
+        return (self.preconditioner.outlook.iterations + _CHECK_ITERATIONS) * self._iteration_seconds(columns)
+
+    def _time_left(self, columns: float) -> float:
+        """What solving for `columns` by Cholesky would take, less the time already spent on iterating."""
+        return self.allowance + columns * self.size**2 * self.cost.large_flop
+
+    def _multiply(self, vectors: Tensor, covariance: Covariance) -> Tensor:
+        return torch.addcmul(covariance._matmul(vectors.to(covariance.dtype)), self.noise[:, None], vectors)
 
     def _whitened_multiply(self, vectors: Tensor) -> Tensor:
         whitening = self.preconditioner.whitening
-        return whitening.apply(self._multiply(whitening.apply_transposed(vectors), self.signal))
+        return whitening.apply(self._multiply(whitening.apply_transposed(vectors), self.covariance))
 
-    def _iterate(self, whitened: Tensor, goal: Map, allowance: float) -> Solution:
-        cap = linear_settings.max_cg_iterations.value()
+    def _iterate(self, whitened: Tensor, allowed: Map, seconds: float) -> Solution:
+        cap, each = linear_settings.max_cg_iterations.value(), self._iteration_seconds(whitened.shape[1])
         # A cap that the user lowered is an order, not a reason to switch methods.
-        affordable = allowance / self._iteration_seconds(whitened.shape[1]) if cap >= _DEFAULT_ITERATIONS else math.inf
-        if self.preconditioner.expected_iterations > 2 * affordable:
+        affordable = _MISJUDGEMENT * seconds / each if cap >= _DEFAULT_ITERATIONS else math.inf
+        if self.preconditioner.outlook.iterations > affordable:
             raise TooSlow
-        limit, impatient = int(min(cap, 10 + 2 * affordable)), affordable < math.inf
+        limit, impatient = int(min(cap, TRIAL_ITERATIONS + affordable)), affordable < math.inf
+        on_trial = (
+            self.preconditioner.outlook.neighbourhood and not self.trusts_neighbours and limit > _SUSPECT_ITERATIONS
+        )
+        # Columns of any size then stay within float32's range.
+        squares = vecdot(whitened, whitened, dim=0).clamp_min(_NEGLIGIBLE**1.2)
         try:
             found = conjugate_gradients(
-                self._whitened_multiply, self.preconditioner.solve, whitened, goal, limit, impatient
+                self._whitened_multiply,
+                self.preconditioner.solve,
+                whitened * squares.rsqrt(),
+                lambda energy: allowed(energy * squares) / squares,
+                _SUSPECT_ITERATIONS if on_trial else limit,
+                bool(on_trial) or impatient,
             )
-        except Unconverged:
+        except Unconverged as failure:
+            if on_trial:
+                self._reconsider_neighbours(failure.needed)
+                raise _Restart from None
             if impatient:
                 raise TooSlow from None
             raise SolverError(
                 f"Conjugate gradients did not converge in {cap} iterations on {self.size:,} points. Raise "
                 "gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the noise's lower bound."
             ) from None
-        self.seconds_spent += (len(found.steps) + _CHECK_ITERATIONS) * self._iteration_seconds(whitened.shape[1])
-        return found
+        self.allowance -= (len(found.steps) + _CHECK_ITERATIONS) * each
+        self.slack = max(self.slack, found.longest_step)
+        return found._replace(vectors=found.vectors.mul_(squares.sqrt()))
 
     def _error(self, whitened_residual: Tensor) -> Tensor:
         return vecdot(whitened_residual, self.preconditioner.solve(whitened_residual), dim=0)
 
-    def judge(
-        self, rhs: Tensor, solution: Tensor, residual: Tensor, residual_tolerance: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The estimate of diag(bᵀA⁻¹b), its error, and the squared residual over what the tolerance allows."""
-        energy, error = (
-            vecdot(solution, rhs + residual, dim=0),
-            self._error(self.preconditioner.whitening.apply(residual)),
-        )
-        return energy, error, (residual.square().sum(0) / (rhs.square().sum(0) * residual_tolerance**2)).nan_to_num(0)
+    def _judge(self, rhs: Tensor, solution: Tensor, residual: Tensor, goal: Goal) -> tuple[Tensor, Tensor, Tensor]:
+        """The energy, a bound on its error, and the squared residual over what the goal allows."""
+        error = self.slack * self._error(self.preconditioner.whitening.apply(residual))
+        squares = (self.noise < UNOBSERVED).double() @ residual.square()
+        excess = (squares / (rhs.square().sum(0) * goal.residual**2)).nan_to_num(0)
+        return vecdot(solution, rhs + residual, dim=0), error, excess
 
-    def solve(self, rhs: Tensor, goal: Map, residual_tolerance: float, allowance: float) -> tuple[Tensor, Tensor]:
-        """x and the estimate of diag(bᵀA⁻¹b), whose error is at most `goal` of it, as a float64 product confirms.
-
-        The plain relative residual is also at most `residual_tolerance`.
-        """
+    @torch.no_grad()
+    def _answer(self, rhs: Tensor, goal: Goal) -> Answer:
         require_finite(**{"right-hand side": rhs})
-        return self._escalating(lambda: self._refine(rhs, goal, residual_tolerance, allowance))
+        wanted = (vecdot(rhs, rhs, dim=0) > _NEGLIGIBLE).nonzero()[:, 0]
+        if 0 < len(wanted) == rhs.shape[1]:
+            return self._solve(rhs, goal)
+        answer = Answer(torch.zeros_like(rhs), rhs.new_zeros(rhs.shape[1]))
+        if len(wanted):
+            answer.solution[:, wanted], answer.energy[wanted] = self._solve(rhs[:, wanted], _of_columns(goal, wanted))
+        return answer
 
-    def _refine(self, rhs: Tensor, goal: Map, residual_tolerance: float, allowance: float) -> tuple[Tensor, Tensor]:
+    def _solve(self, rhs: Tensor, goal: Goal) -> Answer:
+        columns = rhs.shape[1] * goal.repeats
+        if self.allowance < math.inf and columns > 1 and self._seconds(columns) > self._time_left(columns):
+            raise TooSlow
+        return self._escalating(lambda: self._refine(rhs, goal, goal.allowed))
+
+    def _refine(self, rhs: Tensor, goal: Goal, allowed: Map) -> Answer:
+        """Iterates until a float64 product confirms that the error is `allowed`."""
         whitening = self.preconditioner.whitening
         solution, residual, energy = torch.zeros_like(rhs), rhs, rhs.new_zeros(rhs.shape[1])
         previous, ceiling = math.inf, torch.full_like(energy, math.inf)
 
-        def remaining_goal(gain: Tensor) -> Tensor:
-            return goal(energy + gain).minimum(ceiling) / 2
+        def remaining(gain: Tensor) -> Tensor:
+            # Half of the error is left to rounding.
+            return allowed(energy + gain).minimum(ceiling) / 2
 
         while True:
-            found = self._iterate(whitening.apply(residual), remaining_goal, allowance)
+            found = self._iterate(whitening.apply(residual), remaining, self._time_left(rhs.shape[1]))
             solution += whitening.apply_transposed(found.vectors)
-            residual = rhs - self._multiply(solution, self.wide_signal)
-            energy, error, plain_excess = self.judge(rhs, solution, residual, residual_tolerance)
-            excess = float((error / goal(energy).abs()).nan_to_num(0).maximum(plain_excess).max())
+            residual = rhs - self._multiply(solution, self.wide_covariance)
+            energy, error, residual_excess = self._judge(rhs, solution, residual, goal)
+            excess = float((error / allowed(energy).abs()).nan_to_num(0).maximum(residual_excess).max())
             if excess <= 1:
-                return solution, energy
+                return Answer(solution, energy)
             if not excess < previous / 2:
-                if self.signal.dtype == torch.float32:
+                if self.covariance.dtype == torch.float32:
                     raise Breakdown
-                # float64 has given all that it can. That is enough if it meets float32's tolerance, and the user's.
-                if ((error <= SOLVE_TOLERANCE[torch.float32] ** 2 * energy) & (plain_excess <= 1)).all():
-                    return solution, energy
-                raise SolverError(
-                    "The system is too ill-conditioned for the accuracy asked, even in float64. "
-                    "Raise the lower bound of the noise, or loosen gpytorch.settings.cg_tolerance."
-                )
-            previous, ceiling = excess, error / plain_excess.clamp_min(1) / 2
+                if ((error <= goal.tolerable(energy)) & (residual_excess <= 1)).all():
+                    return Answer(solution, energy)
+                raise ill_conditioned("a solution (see also gpytorch.settings.cg_tolerance)")
+            previous, ceiling = excess, error / residual_excess.clamp_min(1) / 2
 
-    def estimate(self, rhs: Tensor, allowance: float) -> Estimate:
-        """What a training step needs, with as many random probes as the log-determinant's tolerance takes."""
+    @torch.no_grad()
+    def _explained(self, rhs: Tensor, goal: Goal) -> Tensor:
+        count = rhs.shape[1]
+        if goal.prior is None or not count:
+            return self._answer(rhs, goal).energy
+
+        def check(columns: Tensor, solution: Tensor, residual: Tensor) -> Tensor:
+            own = _of_columns(goal, columns)
+            energy, error, residual_excess = self._judge(rhs[:, columns], solution, residual, own)
+            return energy.where((error <= own.allowed(energy)) & (residual_excess <= 1), torch.nan)
+
+        upcoming = count * goal.repeats
+        otherwise = min(self._time_left(upcoming) / upcoming, self._seconds(count) / count)
+        explained = self._local.explained(rhs, check, otherwise / _MISJUDGEMENT)
+        rest = explained.isnan().nonzero()[:, 0]
+        if len(rest) == count:
+            return self._answer(rhs, goal).energy
+        if len(rest):
+            explained[rest] = self._answer(rhs[:, rest], _of_columns(goal, rest)).energy
+        return explained
+
+    def _log_density(self, rhs: Tensor) -> LogDensity:
         require_finite(**{"right-hand side": rhs})
-        return self._escalating(lambda: self._estimate(rhs, allowance))
+        with torch.no_grad():
+            estimate = self._escalating(lambda: self._estimate(rhs))
+        return with_gradients(estimate, self.covariance, self.given_noise, rhs)
 
-    def _estimate(self, rhs: Tensor, allowance: float) -> Estimate:
-        preconditioner, given = self.preconditioner, rhs.shape[1]
+    def _estimate(self, rhs: Tensor) -> Estimate:
+        """Takes as many random probes as the log-determinant's tolerance needs."""
+        preconditioner, given, seconds = self.preconditioner, rhs.shape[1], self.allowance
         whitening, asked = preconditioner.whitening, linear_settings.cg_tolerance.value()
         tolerance = min(TRAINING_TOLERANCE, asked)
 
-        def goal(energy: Tensor) -> Tensor:
-            return tolerance**2 * energy.clamp_max(10 * self.size)
+        def allowed(energy: Tensor) -> Tensor:
+            return tolerance**2 * energy.clamp_max(_MAX_ENERGY * self.size) + self.size * loss_resolution(
+                energy, self.size
+            )
 
-        # More columns in one solve cost less than a second solve. They come in sixteens, as tensor cores take them.
-        expected = min(2 * preconditioner.expected_spread**2 / (self.size * LOGDET_TOLERANCE**2), _MAX_EXPECTED_PROBES)
+        # More columns in one solve cost less than a second solve.
+        expected = 2 * preconditioner.outlook.spread**2 / (self.size * LOGDET_TOLERANCE**2)
+        blocks = round(min(expected, _MAX_EXPECTED_PROBES) / (PROBES + 1))
         probes = preconditioner.sample(
-            max(PROBES, 16 * round(expected / 16) - 1, linear_settings.num_trace_samples.value())
+            max(PROBES, (PROBES + 1) * blocks - 1, linear_settings.num_trace_samples.value())
         )
         whitened = torch.cat([whitening.apply(rhs), probes], 1) if given else probes
-        found = self._iterate(whitened, goal, allowance)
+        found = self._iterate(whitened, allowed, seconds)
         residual = whitened - self._whitened_multiply(found.vectors)
-        energy = vecdot(found.vectors, whitened + residual, dim=0)
-        if not (self._error(residual) <= min(_MAX_ROUNDING, 10 * tolerance) ** 2 * energy).all():
+        energy, error = vecdot(found.vectors, whitened + residual, dim=0), self._error(residual)
+        if not (error <= min(_MAX_ROUNDING, 10 * tolerance) ** 2 * energy).all():
             raise Breakdown
         samples, solved = log_quadratures(found, slice(given, None)), found.vectors[:, given:]
 
         missing = math.ceil(float(samples.var()) / LOGDET_TOLERANCE**2) - len(samples)
+        # With two thirds of the probes, the standard error is within a quarter of its goal.
         if missing > len(samples) // 2:
             extra = preconditioner.sample(max(missing, PROBES + 1))
-            more = self._iterate(extra, goal, allowance)
+            more = self._iterate(extra, allowed, seconds)
             samples = torch.cat([samples, log_quadratures(more, slice(None))])
             probes, solved = torch.cat([probes, extra], 1), torch.cat([solved, more.vectors], 1)
 
         solution, quadratic = whitening.apply_transposed(found.vectors)[:, :given], energy[:given]
-        if given and asked <= TRAINING_TOLERANCE:
-            solution, quadratic = self._refine(rhs, goal, asked, allowance)
+        rounding = loss_rounding(self.variances, solution, self.covariance.dtype) - loss_resolution(
+            quadratic, self.size
+        )
+        if self.covariance.dtype == torch.float64 and (rounding > LOSS_TOLERANCE).any():
+            raise ill_conditioned("the loss")
+        coarse = (rounding > LOSS_ROUNDING) | (error[:given] > 2 * allowed(quadratic))
+        if given and (asked <= TRAINING_TOLERANCE or coarse.any()):
+            solution, quadratic = self._refine(rhs, Goal(tolerance, asked if asked < 1 else math.inf), allowed)
         left, right = (
             whitening.apply_transposed(side) for side in (solved / len(samples), preconditioner.solve(probes))
         )
         return Estimate(solution, quadratic, preconditioner.logdet + self.size * float(samples.mean()), left, right)
+
+
+def _of_columns(goal: Goal, columns: Tensor) -> Goal:
+    return goal if goal.prior is None else replace(goal, prior=goal.prior[columns])

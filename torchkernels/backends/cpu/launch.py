@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..interface import TILE, CompiledTiles, Cotangent, LowRank, Runs, ceil_div
 from .jit import compiled, register_shape
-from .loops import POINTERS, SIZES, Variant
+from .loops import Variant
 from .threads import run_together
 
 # Work is counted in pairs times (axes + right-hand columns + the profile's cost).
@@ -29,7 +29,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class NumbaTiles(CompiledTiles):
-    def matmul(self, rhs: Tensor) -> Tensor:
+    def _product(self, rhs: Tensor) -> Tensor:
         return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
 
     def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
@@ -84,10 +84,10 @@ class NumbaTiles(CompiledTiles):
     def _run(self, variant: Variant, wanted_splits: int, **given: Any) -> None:
         batch, n, m = self.shape
         runs, splits = self.schedule(wanted_splits)
-        given |= {name: getattr(self, name).contiguous() for name in ("parameters", "rows", "columns")}
+        given |= {name: getattr(self, name) for name in ("parameters", "rows", "columns")}
         given |= runs._asdict() | {"n": n, "m": m, "splits": splits, "sparse": int(self.runs is not None)}
-        pointers = [given[name].data_ptr() if name in given else 0 for name in POINTERS]
-        arguments = np.array(pointers + [given.get(name, 0) for name in SIZES], np.int64)
+        values = [given[name] for name in variant.arguments]
+        arguments = np.array([value.data_ptr() if torch.is_tensor(value) else value for value in values], np.int64)
         function, width = compiled(variant), given.get("width", 0)
 
         items = batch * splits * ceil_div(n, variant.lanes)

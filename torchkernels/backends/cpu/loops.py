@@ -17,8 +17,14 @@ from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
 from .vectors import INDEX, Index, Value, Vectors
 
-POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "offsets", "bounds")
-SIZES = ("n", "m", "width", "splits", "sparse", "batch_stride", "row_stride", "column_stride", "symmetrised")
+_POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "offsets", "bounds")
+_ARGUMENTS = ("parameters", "rows", "columns", "out", "offsets", "bounds", "n", "m", "splits", "sparse")
+_TASK_ARGUMENTS = {
+    "matmul": ("right", "width"),
+    "dense": (),
+    "low_rank_gradient": ("left", "right", "width"),
+    "stored_gradient": ("left", "batch_stride", "row_stride", "column_stride", "symmetrised"),
+}
 _UNROLLED_COLUMNS = 4
 _MIN_FACTORED_AXES = 4
 _RHS_GROUPS = (6, 4, 1)  # Columns of the right-hand side whose sums stay in registers together.
@@ -33,6 +39,11 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     lanes: int
     register_lanes: int
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """All that the code can read, in order."""
+        return _ARGUMENTS + _TASK_ARGUMENTS[self.task]
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -70,15 +81,15 @@ class _Block:
 
     def __init__(self, variant: Variant, code: Vectors, arguments: Value, scratch: Value, item: Index) -> None:
         self.variant, self.formula, self.code, self.builder = variant, variant.formula, code, code.builder
-        self.size = {name: code.read_index(arguments, len(POINTERS) + place) for place, name in enumerate(SIZES)}
+        self.size = {name: code.read_index(arguments, place) for place, name in enumerate(variant.arguments)}
         self.pointer = {
             name: self.builder.inttoptr(
-                code.read_index(arguments, place).value,
-                (INDEX if name in ("offsets", "bounds") else code.scalar).as_pointer(),
+                self.size.pop(name).value, (INDEX if name in ("offsets", "bounds") else code.scalar).as_pointer()
             )
-            for place, name in enumerate(POINTERS)
+            for name in variant.arguments
+            if name in _POINTERS
         }
-        self.n, self.m, self.width = self.size["n"], self.size["m"], self.size["width"]
+        self.n, self.m, self.width = self.size["n"], self.size["m"], self.size.get("width", item * 0)
         blocks = (self.n + (code.lanes - 1)) // code.lanes
         self.first_row, self.part = item % blocks * code.lanes, item // blocks
         self.batch = self.part // self.size["splits"]

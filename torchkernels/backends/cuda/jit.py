@@ -20,6 +20,11 @@ def kernel(variant: Variant) -> Any:
 
 
 @cache
+def argument_names(variant: Variant) -> list[str]:
+    return _define(write(variant)).arg_names
+
+
+@cache
 def _define(source: str) -> Any:
     # Triton reads a kernel's text through `inspect`, which looks in linecache. The text holds only our own
     # templates and numbers: nothing that a user wrote reaches it as text.

@@ -14,7 +14,7 @@ from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
 from ..pairwise import centred
 from ..spatial import largest_value
 from . import operands
-from .jit import launch
+from .jit import argument_names, launch
 from .operands import PADDING, Distances, Factors, pad_rows, padded
 from .source import Shape, TensorCoreTerm, Variant, moment_width
 
@@ -65,7 +65,7 @@ def _tile_shape(task: str, dtype: torch.dtype, n: int, width: int, depth: int, s
 
 
 class TritonTiles(CompiledTiles):
-    def matmul(self, rhs: Tensor) -> Tensor:
+    def _product(self, rhs: Tensor) -> Tensor:
         with self._on_device():
             return self._times_vector(rhs) if rhs.shape[-1] == 1 else self._times_matrix(rhs)
 
@@ -253,7 +253,7 @@ class TritonTiles(CompiledTiles):
         runs, splits = self.schedule(wanted_splits)
         given |= runs._asdict() | dict(zip(("rows", "columns"), self._points, strict=True))
         given |= {
-            "parameters": self.parameters.contiguous(),
+            "parameters": self.parameters,
             "n": n,
             "m": m,
             "n_padding": padded(n) // PADDING,
@@ -266,6 +266,6 @@ class TritonTiles(CompiledTiles):
             given |= {f"{name}{index}": value for name, value in factors._asdict().items()}
             if distances:
                 given[f"cuts{index}"] = distances.cuts
-        arguments = [given.get(name) for name in variant.pointers()] + [given.get(name, 0) for name in variant.sizes()]
+        arguments = [given[name] for name in argument_names(variant)]
         fused = not variant.task.endswith("gradient") or self.formula.gradient.may_fuse_rounding
         launch(variant, batch * splits * blocks * ceil_div(n, variant.shape.rows), arguments, enable_fp_fusion=fused)

@@ -4,6 +4,7 @@ One program owns a block of rows and visits its runs of columns. It alone writes
 order, so results never vary from run to run.
 """
 
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
 from .operands import LOOP_CHUNK, PADDING
 
+_POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "largest", "units", "mirror", "offsets", "bounds")
+_TERM_POINTERS = ("left", "right", "units", "cuts", "moments", "largest")
 _SIZES = (
     "n",
     "m",
@@ -79,26 +82,6 @@ class Variant(NamedTuple):
     @property
     def num_direct_sums(self) -> int:
         return len(self.formula.learnable) + self.wants_rows * self.formula.num_axes
-
-    def pointers(self) -> list[str]:
-        names = [
-            "parameters",
-            "rows",
-            "columns",
-            "out",
-            "left",
-            "right",
-            "largest",
-            "units",
-            "mirror",
-            "offsets",
-            "bounds",
-        ]
-        per_term = ("left", "right", "units", "cuts", "moments", "largest")
-        return names + [f"{name}{core.term}" for core in self.on_tensor_cores for name in per_term]
-
-    def sizes(self) -> list[str]:
-        return [*_SIZES, *(f"used{core.term}" for core in self.on_tensor_cores)]
 
 
 def moment_width(columns: int) -> int:
@@ -165,12 +148,20 @@ class _Writer:
             "        j = first_column + lane",
             *[" " * 8 + line for line in self.body],
         ]
-        sizes = variant.sizes()
+        body = opening + self.before + loop + self.after
+        # Only what the code reads is an argument, so that the launcher can insist on each.
+        used = set(re.findall(r"\w+", "\n".join(body)))
+        numbers = [core.term for core in variant.on_tensor_cores]
+        pointers = [*_POINTERS, *(f"{name}{number}" for number in numbers for name in _TERM_POINTERS)]
+        pointers, sizes = (
+            [name for name in names if name in used]
+            for names in (pointers, [*_SIZES, *(f"used{number}" for number in numbers)])
+        )
         return "\n".join(
             [
                 f"@triton.jit(do_not_specialize={sizes}, do_not_specialize_on_alignment=['parameters', 'largest'])",
-                f"def tiles({', '.join(variant.pointers() + sizes)}):",
-                *["    " + line for line in opening + self.before + loop + self.after],
+                f"def tiles({', '.join(pointers + sizes)}):",
+                *["    " + line for line in body],
                 "",
             ]
         )

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..backends.blocked import block_elements
-from ..backends.interface import TILE
-from ..backends.spatial import split_into_tiles, tile_order
+from ...backends.blocked import block_elements
+from ...backends.interface import TILE
+from ...backends.spatial import split_into_tiles, tile_order
 
 _NEAR_TILES = (5, 9, 20)  # Searched around each tile, in one, two, and more dimensions.
 _LEVEL_RATIO = 4

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from ..backends.blocked import block_elements
-from .conjugate_gradients import Breakdown
+from ...backends.blocked import block_elements
+from ..conjugate_gradients import Breakdown
+from ..covariance import Covariance
 from .neighbours import earlier_neighbours
-from .signal import Signal
 
 
 class Neighbourhood(NamedTuple):
@@ -72,9 +72,14 @@ class Vecchia:
 
 
 def vecchia(
-    signal: Signal, factor: Tensor, noise: Tensor, positions: Tensor, order: Tensor, neighbourhood: Neighbourhood
+    covariance: Covariance,
+    factor: Tensor,
+    noise: Tensor,
+    positions: Tensor,
+    order: Tensor,
+    neighbourhood: Neighbourhood,
 ) -> Vecchia:
-    """Whitens signal − factorᵀ factor + diag(noise), with each point conditioned on some before it in `order`."""
+    """Whitens covariance − factorᵀ factor + diag(noise), with each point conditioned on some before it in `order`."""
     count, ridge = neighbourhood
     index = order.new_empty(len(order), count + 1)
     index[order] = torch.cat([order[earlier_neighbours(positions[order], count)], order[:, None]], 1)
@@ -84,7 +89,7 @@ def vecchia(
     weights, failures = [], []
     for group in index.split(max(1, 2 * block_elements(noise.device) // ((count + 1) * (count + 1 + len(factor))))):
         local = features[group]
-        matrices = torch.baddbmm(signal.submatrices(group).double(), local, local.mT, alpha=-1)
+        matrices = torch.baddbmm(covariance.submatrices(group).double(), local, local.mT, alpha=-1)
         # A point that fills a gap among its own neighbours is cut loose, and gets weight 0.
         real = group != group[:, -1:]
         real[:, -1] = True

@@ -1,0 +1,162 @@
+"""Wraps the upstream methods at which a right answer has no hook.
+
+They are wrapped when the first of our kernels is made. Each calls the original unless one of our kernels takes part.
+tests/test_patches.py fails when upstream changes any of them.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from . import likelihood
+from .kernels.base import Kernel
+from .kernels.composite import as_ours
+from .kernels.lazy import LazyKernelMatrix
+from .kernels.result import ForwardResult
+from .operators.eager import eager
+from .operators.exact import ExactOperator, NoisyOperator, adopt
+from .prediction.freshness import brings_strategy, fresh_caches, one_grid
+
+Method = Callable[..., Any]
+WRAPPERS: dict[tuple[type, str], tuple[Method, Callable[..., bool]]] = {}
+_installing, _installed = threading.Lock(), False
+
+
+def install() -> None:
+    global _installed
+    with _installing:
+        for (owner, name), (replacement, applies) in WRAPPERS.items() if not _installed else ():
+            setattr(
+                owner, name, _wrapped(vars(owner).get(name) or _inherited(owner, name), eager(replacement), applies)
+            )
+        _installed = True
+
+
+def _inherited(owner: type, name: str) -> Method:
+    """What follows `owner` depends on the instance's class."""
+    return wraps(getattr(owner, name))(lambda self, *args, **kwargs: getattr(super(owner, self), name)(*args, **kwargs))
+
+
+def _wrapped(original: Method, replacement: Method, applies: Callable[..., bool]) -> Method:
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if applies(*args, **kwargs) else original(*args, **kwargs)
+
+    return method
+
+
+def _wraps(owner: type, name: str, when: Callable[..., bool]) -> Callable[[Method], Method]:
+    def register(replacement: Method) -> Method:
+        WRAPPERS[owner, name] = replacement, when
+        return replacement
+
+    return register
+
+
+def _has_our_kernel(module: Any, skipped: Any = ()) -> bool:
+    if module is None or isinstance(module, skipped):
+        return False
+    return isinstance(module, Kernel) or any(_has_our_kernel(child, skipped) for child in module._modules.values())
+
+
+def _has_our_operator(operator: Any) -> bool:
+    if isinstance(operator, ExactOperator | LazyKernelMatrix | ForwardResult):
+        return True
+    return isinstance(operator, LinearOperator) and any(map(_has_our_operator, operator._args))
+
+
+def _is_ours(distribution: Any) -> bool:
+    lazy = isinstance(distribution, MultivariateNormal) and distribution.islazy
+    return lazy and _has_our_operator(distribution.lazy_covariance_matrix)
+
+
+def _predicts(model: Any, *_: Any, **__: Any) -> bool:
+    has_data = getattr(model, "train_inputs", ()) is not None and getattr(model, "train_targets", ()) is not None
+    return not model.training and has_data and settings.prior_mode.off() and _has_our_kernel(model)
+
+
+# SGPR is an approximation with a direct solver of its own.
+@_wraps(
+    gpytorch.kernels.Kernel,
+    "__call__",
+    lambda kernel, *_, **__: _has_our_kernel(kernel, gpytorch.kernels.InducingPointKernel),
+)
+def _call_kernel(original: Method, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """A stock kernel around ours gives our lazy matrix: its own would take rank-100 roots, and solve loosely."""
+    lazily = settings.lazily_evaluate_kernels.on()
+    with settings.lazily_evaluate_kernels(True):
+        found = original(kernel, *args, **kwargs)
+    if type(found) is not LazyEvaluatedKernelTensor:
+        return found
+    matrix = LazyKernelMatrix(found.x1, found.x2, as_ours(kernel), found.last_dim_is_batch, **found.params)
+    return matrix if lazily else matrix.evaluate_kernel()
+
+
+@_wraps(LinearOperator, "_mul_matrix", lambda a, other: _has_our_operator(a) or _has_our_operator(other))
+def _multiply(_: Method, operator: LinearOperator, other: LinearOperator) -> LinearOperator:
+    """The stock product of two operators is one of rank-100 roots."""
+    return adopt(operator)._mul_matrix(other)
+
+
+@_wraps(LinearOperator, "solve", lambda operator, *_, **__: _has_our_operator(operator))
+def _solve(_: Method, operator: LinearOperator, *args: Any, **kwargs: Any) -> Tensor:
+    """BoTorch's structured models put stock operators around ours, and solve with them directly."""
+    return adopt(operator).solve(*args, **kwargs)
+
+
+@_wraps(gpytorch.models.GP, "__call__", lambda model, *_, **__: isinstance(model, gpytorch.models.ExactGP))
+def _call_prior(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every prior of an ExactGP passes here, before noise is added to it or blocks are cut from it."""
+    prior = original(model, *args, **kwargs)
+    if not isinstance(prior, MultivariateNormal) or not (_is_ours(prior) or _has_our_kernel(model)):
+        return prior
+    covariance = prior.lazy_covariance_matrix
+    stays = isinstance(covariance, LazyKernelMatrix) and not likelihood.is_by_task(prior)
+    return prior if stays or brings_strategy(covariance) else likelihood.adopted(prior)
+
+
+@_wraps(gpytorch.models.ExactGP, "__call__", _predicts)
+def _predict_exactly(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """GPyTorch keeps its caches until `train` is called, and chooses the strategy by the outermost kernel."""
+    modules = list(model.modules())
+    with one_grid(model, modules, args, kwargs), fresh_caches(model, modules, kwargs):
+        return original(model, *args, **kwargs)
+
+
+@_wraps(gpytorch.models.ApproximateGP, "__call__", _predicts)
+def _predict_variationally(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A variational strategy keeps its Cholesky factor likewise."""
+    with fresh_caches(model, list(model.modules()), {}):
+        return original(model, *args, **kwargs)
+
+
+@_wraps(MultivariateNormal, "log_prob", lambda distribution, value: _is_ours(distribution))
+def _log_prob(original: Method, distribution: MultivariateNormal, value: Tensor) -> Tensor:
+    """Under BoTorch's settings the original forms the matrix at any size. Without noise, that brings the jitter."""
+    if settings.fast_computations.log_prob.off() and not isinstance(
+        adopt(distribution.lazy_covariance_matrix), NoisyOperator
+    ):
+        return original(distribution, value)
+    return likelihood.log_prob(distribution, value)
+
+
+def _may_miss_targets(_: Any, function_dist: Any, *__: Any, **___: Any) -> bool:
+    return settings.observation_nan_policy.value() != "ignore" and _is_ours(function_dist)
+
+
+@_wraps(gpytorch.mlls.ExactMarginalLogLikelihood, "forward", _may_miss_targets)
+def _loss_without_missing(_: Method, mll: Any, function_dist: Any, target: Tensor, *params: Any, **kwargs: Any) -> Any:
+    """The original refuses "fill"."""
+    output = likelihood.adopted(mll.likelihood(function_dist, *params, **kwargs))
+    flat = torch.flatten(target, -len(output.event_shape))
+    density = likelihood.log_prob(output, flat, likelihood.missing_entries(flat))
+    return mll._add_other_terms(density, params) / output.event_shape.numel()

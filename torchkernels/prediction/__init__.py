@@ -1,0 +1,1 @@
+"""ExactGP's predictions, and the caches that they share."""

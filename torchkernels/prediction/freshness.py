@@ -1,0 +1,148 @@
+"""Renews a model's caches when anything that they were computed from has changed.
+
+Version counters cannot tell, since GPyTorch's setters write `.data`. So each prediction compares values.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.models.exact_prediction_strategies import prediction_strategy as kernels_strategy
+from torch import Tensor
+
+from ..private import as_constants, is_symbolic, is_wrapped
+from .strategy import ExactPredictionStrategy, prediction_strategy, tracks_training_data
+
+_PLAIN = (bool, int, float, str, type(None), np.generic, torch.dtype, torch.device)
+# What every module has besides its parameters and buffers, and GPyTorch's caches.
+_NOT_STATE = frozenset(vars(gpytorch.Module())) - {"_parameters", "_buffers", "training"} | {
+    "prediction_strategy",
+    "_memoize_cache",
+    "_cached_kernel_mat",
+    "_cached_kernel_inv_root",
+}
+
+
+class State:
+    """The tensors and other attributes of a model and all its modules."""
+
+    def __init__(self, modules: list[torch.nn.Module], arguments: dict[str, Any]) -> None:
+        self.outline: list[Any] = [torch.is_inference_mode_enabled()]
+        self.tensors: list[Tensor] = []
+        self._add(arguments)
+        for module in modules:
+            attributes = vars(module)
+            self.outline.append((type(module), id(module)))
+            self._add([attributes[name] for name in attributes if name not in _NOT_STATE])
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list | tuple):
+            for item in value:
+                self._add(item)
+        elif isinstance(value, Tensor) and value.layout == torch.strided:
+            self.tensors.append(value)
+            self.outline.append((value.shape, value.dtype, value.device))
+        else:
+            self.outline.append(
+                value if isinstance(value, _PLAIN) else value.tobytes() if isinstance(value, np.ndarray) else id(value)
+            )
+
+    @torch.no_grad()
+    def copied(self) -> tuple[list[Any], list[Tensor]]:
+        """As few tensors as can be, since each comparison waits for the device. As bytes, NaN equals itself."""
+        groups = defaultdict(list)
+        for tensor in self.tensors:
+            groups[tensor.dtype, tensor.device].append(tensor.reshape(-1))
+        return self.outline, [torch.cat(group).view(torch.uint8) for group in groups.values()]
+
+
+_seen: weakref.WeakKeyDictionary[torch.nn.Module, tuple[list[Any], list[Tensor]]] = weakref.WeakKeyDictionary()
+
+
+def _has_changed(model: torch.nn.Module, state: State) -> bool:
+    """Since the last time that this was asked."""
+    before, now = _seen.get(model), state.copied()
+    _seen[model] = now
+    return before is None or before[0] != now[0] or not all(map(torch.equal, before[1], now[1]))
+
+
+def _clear_caches(modules: list[torch.nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, gpytorch.Module):
+            module._clear_cache()
+
+
+@contextmanager
+def fresh_caches(model: Any, modules: list[torch.nn.Module], arguments: dict[str, Any]) -> Iterator[None]:
+    """For one prediction. An ExactGP also gets its strategy here, which is ours unless its kernel brings another."""
+    with as_constants():
+        state = State(modules, arguments)
+    # What a transform is following cannot be kept, or compared.
+    followed = is_symbolic() and any(map(is_wrapped, state.tensors))
+    exact, earlier = isinstance(model, gpytorch.models.ExactGP), getattr(model, "prediction_strategy", None)
+    with as_constants(*state.tensors):
+        # A graph for autograd serves only one backward pass.
+        stale = followed or _has_changed(model, state) or tracks_training_data()
+        if stale or (exact and earlier is None):
+            _clear_caches(modules)
+            if exact:
+                model.prediction_strategy = _strategy(model, None if followed else earlier, arguments)
+    try:
+        yield
+    finally:
+        if followed:
+            _clear_caches(modules)
+
+
+def _strategy(model: Any, earlier: Any, arguments: dict[str, Any]) -> Any:
+    inputs = list(model.train_inputs)
+    if isinstance(earlier, ExactPredictionStrategy):
+        # Fantasies at the same points hold them expanded, and share one covariance.
+        dims = earlier.train_inputs[0].dim()
+        inputs = [x[0] if x.dim() == dims + 1 and not x.stride(0) else x for x in inputs]
+    prior = model._get_train_prior_distribution(inputs, **arguments)
+    build = kernels_strategy if brings_strategy(prior.lazy_covariance_matrix) else prediction_strategy
+    strategy = build(inputs, prior, model.train_targets, model.likelihood)
+    if isinstance(earlier, ExactPredictionStrategy) and isinstance(strategy, ExactPredictionStrategy):
+        strategy.observations = earlier.observations
+    return strategy
+
+
+def brings_strategy(covariance: Any) -> bool:
+    """Whether its kernel is an approximation with algebra of its own, as SGPR is, or has a user's strategy."""
+    if not isinstance(covariance, LazyEvaluatedKernelTensor):
+        return False
+    kernel = covariance.kernel
+    while type(kernel) is gpytorch.kernels.ScaleKernel:
+        kernel = kernel.base_kernel
+    owner = type(kernel).prediction_strategy.__module__.partition(".")[0]
+    return isinstance(kernel, gpytorch.kernels.InducingPointKernel) or owner not in ("gpytorch", "torchkernels")
+
+
+@contextmanager
+def one_grid(model: Any, modules: list[torch.nn.Module], inputs: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    """SKI without `grid_bounds` lays a new grid over every block. This keeps that of all points for one prediction."""
+    moving = [module for module in modules if vars(module).get("grid_is_dynamic")]
+    if moving:
+        joint = []
+        for seen, new in zip(model.train_inputs, inputs, strict=True):
+            new = new.unsqueeze(-1) if new.dim() == 1 else new
+            batch_shape = torch.broadcast_shapes(seen.shape[:-2], new.shape[:-2])
+            joint.append(torch.cat([x.expand(*batch_shape, -1, -1) for x in (seen, new)], -2))
+        with torch.no_grad():
+            model._get_train_prior_distribution(joint, **arguments).lazy_covariance_matrix.evaluate_kernel()
+    try:
+        for module in moving:
+            vars(module)["grid_is_dynamic"] = False
+        yield
+    finally:
+        for module in moving:
+            vars(module)["grid_is_dynamic"] = True

@@ -1,0 +1,110 @@
+"""ExactGP's strategy: accurate with or without `fast_pred_var`, and with no variance until it is read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gpytorch import settings as gpytorch_settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
+from linear_operator import LinearOperator
+from linear_operator.operators import ZeroLinearOperator
+from torch import Tensor
+
+from ..batching import common_shape
+from ..likelihood import adopted, missing_entries
+from ..operators.eager import eager
+from ..operators.exact import ExactOperator, adopt
+from ..operators.kernel import outer_product
+from ..operators.posterior import Conditioning, PosteriorOperator
+from ..private import as_constants
+from ..solvers import derivatives
+from ..solvers.accuracy import Goal
+from ..solvers.choice import Purpose, choose
+from ..solvers.covariance import widened
+from .observations import Observations
+
+_SHARED_BLOCK_ENTRIES = 2**20  # A test × train matrix this small is evaluated once, for the mean and the variance.
+
+
+def prediction_strategy(
+    train_inputs: Any, train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
+) -> ExactPredictionStrategy:
+    return ExactPredictionStrategy(train_inputs, adopted(train_prior_dist), train_labels, likelihood)
+
+
+def tracks_training_data() -> bool:
+    return gpytorch_settings.detach_test_caches.off() and torch.is_grad_enabled()
+
+
+class ExactPredictionStrategy(DefaultPredictionStrategy):
+    observations: Observations | None = None
+    """May be handed on from an earlier strategy, and is kept as far as it still holds."""
+    _policy: str | None = None
+
+    def _residuals(self) -> Tensor:
+        return (self.train_labels - self.train_prior_dist.loc).unsqueeze(-1)
+
+    def _current(self) -> Observations:
+        policy = gpytorch_settings.observation_nan_policy.value()
+        if self.observations is None or policy != self._policy:
+            covariance = adopt(self.lik_train_train_covar)
+            with as_constants(self.train_labels, self.train_prior_dist.loc, *covariance.representation()):
+                missing = missing_entries(self.train_labels)
+                if self.observations is None or not self.observations.are_of(covariance, missing):
+                    self.observations = Observations(covariance, missing)
+                self.observations.set_residuals(self._residuals())
+            self._policy = policy
+        return self.observations
+
+    @eager
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
+    ) -> tuple[Tensor, LinearOperator]:
+        prior, cross = adopt(test_test_covar), widened(adopt(test_train_covar))
+        mean, covariance = self._by_features(prior, cross) or self._by_observations(prior, cross)
+        if gpytorch_settings.skip_posterior_variances.on():
+            covariance = ZeroLinearOperator(*prior.shape, dtype=prior.dtype, device=prior.device)
+        return (mean.squeeze(-1) + test_mean).to(prior.dtype), covariance
+
+    def _by_features(self, prior: ExactOperator, cross: ExactOperator) -> tuple[Tensor, LinearOperator] | None:
+        observations = self._current()
+        posterior = observations.feature_posterior
+        if posterior is None or (features := prior.features()) is None:
+            return None
+        if features.scales.shape[-1] != posterior.weights.shape[-2] or cross.features() is None:
+            return None
+        if tracks_training_data():
+            solver = choose(adopt(self.lik_train_train_covar), Purpose.SOLVING, observations.missing)
+            posterior = solver.feature_posterior(self._residuals()) or posterior
+        left, right = features.rows @ posterior.left, features.columns @ posterior.right
+        return features.rows @ posterior.weights, outer_product(left, right, prior.dtype)
+
+    def _by_observations(self, prior: ExactOperator, cross: ExactOperator) -> tuple[Tensor, LinearOperator]:
+        observations, goal = self._current(), Goal.for_solve(prior.dtype)
+        tracked = adopt(self.lik_train_train_covar) if tracks_training_data() else None
+        if tracked is None:
+            weights = observations.weights(goal)
+        else:
+            weights = derivatives.solve(observations.solver, tracked, self._residuals(), goal)
+            observations.require_resolved(weights)
+        # The weights are large and cancel, so this product needs float64 even when the model does not.
+        if cross.shape.numel() <= _SHARED_BLOCK_ENTRIES:
+            cross = adopt(cross.to_dense())
+        batch_shape = common_shape(prior.batch_shape, observations.solver.batch_shape)
+        given = Conditioning(observations.solver, tracked, gpytorch_settings.cg_tolerance.value())
+        return cross @ weights, PosteriorOperator(prior.expanded(batch_shape), cross.expanded(batch_shape), given=given)
+
+    def get_fantasy_strategy(
+        self,
+        inputs: Any,
+        targets: Tensor,
+        full_inputs: Any,
+        full_targets: Tensor,
+        full_output: MultivariateNormal,
+        **kwargs: Any,
+    ) -> ExactPredictionStrategy:
+        """Fantasies at the same points share one covariance, and so one factorisation."""
+        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
+        return prediction_strategy(full_inputs, full_output, full_targets, likelihood)

@@ -1,0 +1,119 @@
+"""Chooses the solver, for training and for prediction alike."""
+
+import math
+from enum import Enum
+from functools import partial
+
+import torch
+from linear_operator import settings as linear_settings
+from torch import Tensor
+
+from .. import memory
+from ..private import is_symbolic
+from .batches import Members
+from .cholesky import Cholesky
+from .costs import costs
+from .covariance import Covariance, KroneckerTerms
+from .handover import Handover
+from .interface import Solver
+from .iterative import Iterative
+from .kronecker import Diagonalised
+from .low_rank import LowRank
+from .masks import Observed
+from .tasks import CorrelatedTasks, IndependentTasks
+
+_STOCK_CHOLESKY_SIZE = 800  # GPyTorch's default. Any other value is the user's choice.
+_UNSEPARATED_SIZE = 400  # Up to here, one factorisation of all tasks takes fewer steps than separating them.
+_MAX_SEPARATED_TASKS = 16  # An eigendecomposition takes about as long as a training step on this many tasks.
+_EIGEN_MATRICES = 5  # A factor, its eigenvectors, LAPACK's workspace of twice that, and its gradient.
+
+
+class Purpose(Enum):
+    """Its value counts the dense matrices that a factorisation then holds."""
+
+    SOLVING = 1
+    TRAINING = 4  # The matrix, its factor, its inverse and its gradient.
+
+
+def choose(operator: Covariance, purpose: Purpose, missing: Tensor | None = None) -> Solver:
+    """The solver of `operator`, without the rows and columns that are `missing`."""
+    make = partial(_choose, purpose)
+    if missing is not None:
+        return Observed(*operator.parts(), missing, make)
+    terms = operator.kronecker_terms() if _may_separate(operator) else None
+    if terms is not None and _is_quicker_diagonalised(terms):
+        return Diagonalised(terms)
+    if terms is not None and len(terms.factors) == 2 and terms.factors[1].size(-1) <= _UNSEPARATED_SIZE:
+        return _low_rank(*operator.parts()) or CorrelatedTasks(terms, make)
+    return make(*operator.parts())
+
+
+def _may_separate(operator: Covariance) -> bool:
+    """Separated tasks have no second derivative, so a factorisation that the user asked for is of the whole."""
+    size, asked = operator.size(-1), linear_settings.max_cholesky_size.value()
+    whole = _STOCK_CHOLESKY_SIZE < size <= asked and linear_settings.fast_computations.log_prob.on()
+    whole = whole and _fits(operator, Purpose.TRAINING.value)
+    return size > min(asked, _UNSEPARATED_SIZE) and not whole and not is_symbolic()
+
+
+def _is_quicker_diagonalised(terms: KroneckerTerms) -> bool:
+    return (
+        terms.noise.shape[-1] == 1
+        and (len(terms.factors) > 2 or terms.factors[-1].size(-1) > _MAX_SEPARATED_TASKS)
+        and all(_fits(factor, _EIGEN_MATRICES) for factor in terms.factors)
+    )
+
+
+def _fits(covariance: Covariance, matrices: int) -> bool:
+    return torch.float64.itemsize * matrices * covariance.shape.numel() <= memory.budget(covariance.device)
+
+
+def _low_rank(covariance: Covariance, noise: Tensor) -> LowRank | None:
+    features = covariance.features()
+    if features is None or features.scales.shape[-1] >= covariance.size(-1):
+        return None
+    symmetric = features.rows is features.columns or (not is_symbolic() and torch.equal(*features[::2]))
+    return LowRank(features, noise) if symmetric and (is_symbolic() or (noise > 0).all()) else None
+
+
+def _wants_cholesky(covariance: Covariance, purpose: Purpose) -> bool | None:
+    """What GPyTorch's settings and the size alone decide. None leaves it to the rate of convergence."""
+    size, asked, training = covariance.size(-1), linear_settings.max_cholesky_size.value(), purpose is Purpose.TRAINING
+    iteration = linear_settings.fast_computations.log_prob if training else linear_settings.fast_computations.solves
+    if iteration.off() or size <= asked:
+        return True
+    if asked < _STOCK_CHOLESKY_SIZE:
+        return False
+    # Solving takes a third of a training step's work, and its factor is then used many times.
+    return True if size <= costs(covariance.device).direct_size * (1 if training else 2) else None
+
+
+def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int = 1) -> Solver:
+    """`peers` counts the solvers of this size that share the budget."""
+    if low_rank := _low_rank(covariance, noise):
+        return low_rank
+    if (tasks := covariance.independent_tasks()) is not None:
+        return IndependentTasks(_choose(purpose, tasks, noise.unflatten(-1, (-1, tasks.size(-3))).mT, peers))
+    if not covariance.can_iterate() or is_symbolic() or not covariance.shape.numel():
+        return Cholesky(covariance, noise)
+
+    wanted, training = _wants_cholesky(covariance, purpose), purpose is Purpose.TRAINING
+    all_fit = _fits(covariance, purpose.value * peers)
+    # A training step can factorise one part at a time, and again in its backward pass.
+    fits = all_fit or (training and _fits(covariance, purpose.value))
+    cholesky = Cholesky(covariance, noise, recompute=not all_fit)
+    if wanted and fits:
+        return cholesky
+    if covariance.batch_shape:
+        count, per_member = len(noise), torch.float64.itemsize * purpose.value * math.prod(covariance.shape[1:])
+        step = memory.budget(covariance.device) // per_member if wanted and training else 0
+        parts = [slice(first, first + step) for first in range(0, count, step)] if step else range(count)
+        return Members(
+            covariance.batch_shape,
+            parts,
+            lambda part: _choose(purpose, covariance[part], noise[part], peers * len(parts)),
+            keep=not training,
+        )
+    cost, size = costs(covariance.device), covariance.size(-1)
+    seconds = cost.training_seconds(size) if training else cost.cholesky_seconds(size)
+    return Handover(Iterative(covariance, noise, seconds if wanted is None and fits else math.inf), cholesky)

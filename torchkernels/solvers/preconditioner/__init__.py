@@ -1,0 +1,1 @@
+"""Approximates a covariance plus noise, so that conjugate gradients take few iterations."""

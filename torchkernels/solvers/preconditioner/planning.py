@@ -1,0 +1,131 @@
+"""Decides the preconditioner's rank and neighbourhood, from what the pivots so far leave of the covariance.
+
+The figures are fits to the iterations counted on the sets of docs/solver.md and on synthetic data. They affect speed,
+never accuracy.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import memory
+from ..costs import costs
+from ..covariance import Covariance
+from .whitening import Neighbourhood
+
+SPATIAL = Neighbourhood(31, ridge=0.0)  # With the point itself, they fill two vector registers.
+SCATTERED = Neighbourhood(7, ridge=1.0)
+_MAX_SPATIAL_AXES = 4
+_MAX_SEARCHED_AXES = 64
+_NEGLIGIBLE_SPREAD = 0.05  # Of an axis, relative to the widest.
+
+_TYPICAL_COLUMNS = 16
+_FEWEST_ITERATIONS = 5  # No rank saves these.
+_ITERATIONS_PER_ROOT = 10  # Without neighbours, for each unit of √remainder. With them, at most the next.
+_ITERATIONS_PER_ROOT_CONDITIONED = 4
+_ITERATIONS_PER_CROWD = 1.8  # With neighbours, for each point that is still correlated with another.
+_SPREAD_PER_LOG_REMAINDER, _SPREAD_PER_LOG_CROWD, _MAX_SPREAD = 0.55, 0.3, 1.4
+_SPATIAL_ITERATIONS, _SPATIAL_SPREAD = 15, 0.2
+
+_BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the time that the iterations are expected to.
+_BUILDING_FLOPS = 3  # Times n · rank²: the pivots' updates, the whitening and the core.
+_PLANAR_BENEFIT = 0.5  # In the plane, neighbours leave little for a higher rank to save.
+_STEEP_FALL = 3  # While a block divides the remainder by this, the next is worth this many times as much.
+_SMALL_REMAINDER = 0.25  # Relative to the noise.
+_ROUGH_REMAINDER = 100  # In the plane, neighbours alone do best if a first block leaves this much.
+
+
+class Progress(NamedTuple):
+    """How far the pivots have come. Variances are relative to the noise."""
+
+    rank: int
+    remainder: float
+    """The mean variance that is left."""
+    previous: float
+    """The same before the last block."""
+    gain: float = math.inf
+    """The total variance that one of the latest pivots took."""
+
+
+class Outlook(NamedTuple):
+    """How to whiten what the pivots leave, and what to expect then."""
+
+    neighbourhood: Neighbourhood | None
+    iterations: float
+    spread: float
+    """Roughly, the standard deviation of the logarithms of the preconditioned matrix's eigenvalues."""
+
+
+class Planner:
+    def __init__(self, covariance: Covariance, neighbours: bool) -> None:
+        self.covariance, self.size, self.cost = covariance, covariance.size(-1), costs(covariance.device)
+        self.positions = _spread_axes(covariance.positions()) if neighbours else None
+        self.axes = 0 if self.positions is None else self.positions.shape[1]
+        # The factor is copied once as it grows.
+        self.max_rank = min(memory.budget(covariance.device) // (2 * torch.float64.itemsize * self.size), self.size)
+
+    def _iteration_seconds(self, rank: int) -> float:
+        return self.cost.iteration_seconds(self.covariance, rank, _TYPICAL_COLUMNS)
+
+    def outlook(self, progress: Progress) -> Outlook:
+        rank, remainder, _, gain = progress
+        plain = Outlook(
+            None,
+            _FEWEST_ITERATIONS + _ITERATIONS_PER_ROOT * math.sqrt(remainder),
+            min(_MAX_SPREAD, _SPREAD_PER_LOG_REMAINDER * math.log1p(remainder)),
+        )
+        if not self.axes or remainder <= _SMALL_REMAINDER:
+            return plain
+        if self.axes <= _MAX_SPATIAL_AXES:
+            return Outlook(SPATIAL, _SPATIAL_ITERATIONS, _SPATIAL_SPREAD)
+        crowd = gain / (1 + remainder)
+        iterations = _FEWEST_ITERATIONS + min(
+            _ITERATIONS_PER_CROWD * crowd - 1, _ITERATIONS_PER_ROOT_CONDITIONED * math.sqrt(remainder)
+        )
+        setup = self.cost.search_seconds(self.size) + self.cost.conditioning_seconds(self.size, rank, SCATTERED.size)
+        # Where the noise outweighs the remainder, neighbours have little to tell.
+        if remainder < 1 or setup > (plain.iterations - iterations) * self._iteration_seconds(rank):
+            return plain
+        return Outlook(SCATTERED, iterations, min(_SPREAD_PER_LOG_CROWD * math.log1p(crowd), plain.spread))
+
+    def next_block(self, progress: Progress) -> int:
+        """How many more pivots to take, or 0 to stop."""
+        rank, outlook = progress.rank, self.outlook(progress)
+        count = min(max(self.cost.pivots, rank // 2), self.max_rank - rank)
+        building = _BUILDING_FLOPS * self.size * (rank + count) ** 2 * self.cost.flop
+        avoidable = outlook.iterations
+        if outlook.neighbourhood:
+            building += self.cost.conditioning_seconds(self.size, rank + count, outlook.neighbourhood.size)
+        else:
+            avoidable -= _FEWEST_ITERATIONS
+        if outlook.neighbourhood is SPATIAL and self.axes <= 2:
+            avoidable *= _PLANAR_BENEFIT
+        if outlook.neighbourhood is SPATIAL and progress.remainder < progress.previous / _STEEP_FALL:
+            avoidable *= _STEEP_FALL
+        costly = building > _BUILDING_SHARE * avoidable * self._iteration_seconds(rank)
+        # Without neighbours to fall back on, the first block is always taken.
+        if (costly and (rank or outlook.neighbourhood is SPATIAL)) or progress.remainder <= _SMALL_REMAINDER:
+            return 0
+        return count
+
+    def prefers_neighbours_alone(self, first_block: Progress) -> bool:
+        return 0 < self.axes <= 2 and first_block.remainder > _ROUGH_REMAINDER
+
+    def search_positions(self, neighbourhood: Neighbourhood) -> Tensor:
+        """The search for neighbours sorts along three axes, which should hold as much of the spread as three can."""
+        assert self.positions is not None
+        if neighbourhood is SPATIAL:
+            return self.positions
+        components = torch.linalg.eigh((self.positions.mT @ self.positions).cpu()).eigenvectors
+        return self.positions @ components.to(self.positions.device)
+
+
+def _spread_axes(positions: Tensor | None) -> Tensor | None:
+    """The axes along which the points spread."""
+    if positions is None or len(positions) <= 2 * SPATIAL.size or not positions.shape[1]:
+        return None
+    spreads, axes = positions.std(0).topk(min(positions.shape[1], _MAX_SEARCHED_AXES))
+    count = int((spreads > _NEGLIGIBLE_SPREAD * spreads[0]).sum())
+    return positions[:, axes[:count]] if count else None
