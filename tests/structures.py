@@ -18,7 +18,7 @@ PAIR = torch.Size([TASKS])
 
 
 class Structured(gpytorch.models.ExactGP):
-    """`covariance(kernels, x)` builds the prior. `dense(kernels, x)` is the same from dense matrices, where it differs."""
+    """`covariance(kernels, x)` builds the prior, and `dense(kernels, x)` the same from dense matrices."""
 
     def __init__(self, x, y, likelihood, kernels, covariance, dense):
         super().__init__(x, y, likelihood)

@@ -3,6 +3,7 @@ import torch
 from catalogue import BACKENDS, CASES, device_of
 
 import torchkernels as tk
+from torchkernels.backends.blocked import BlockedTiles
 from torchkernels.testing import check_kernel
 
 DTYPES = [torch.float32, torch.float64]
@@ -76,6 +77,16 @@ def test_catalogue_covers_every_exported_kernel():
         if name.endswith("Kernel")
     }
     assert exported - covered == {tk.DistanceKernel, tk.DotProductKernel, tk.AxisProductKernel, tk.MultitaskKernel}
+
+
+@pytest.mark.parametrize("name", ["Matern-5/2", "Composite", "Polynomial"])
+def test_the_torch_backend_goes_through_several_blocks(name, monkeypatch):
+    """It is the GPU's fallback, and the battery is too small to be cut into blocks otherwise."""
+    counts, blocks = [], BlockedTiles._blocks
+    monkeypatch.setattr("torchkernels.backends.blocked.block_elements", lambda _: 4000)
+    monkeypatch.setattr(BlockedTiles, "_blocks", lambda tiles: counts.append(len([*blocks(tiles)])) or blocks(tiles))
+    check(name, "torch", torch.float32, batch_shape=torch.Size([2]))
+    assert min(counts) > 2
 
 
 def test_battery_notices_a_wrong_formula():

@@ -80,3 +80,48 @@ with tk.settings.memory_budget(2**22):
 assert [gp.prediction_strategy.observations.solver.is_direct for gp in (exact, iterated)] == [True, False]
 """
     )
+
+
+def test_structured_models_match_gpytorchs_kernels():
+    processes.run(
+        SETUP
+        + """
+from botorch.models import KroneckerMultiTaskGP, MultiTaskGP
+from botorch.models.higher_order_gp import HigherOrderGP
+from botorch.models.latent_kronecker_gp import LatentKroneckerGP
+
+(x, y), test_x = gps.data(40, device=device), gps.data(4, device=device)[0]
+times = torch.linspace(0, 1, 12).to(x)[:, None]
+curves = y[:, None] * times.mT.cos()
+
+def latent(k):
+    observed = curves.where(x[:, :1] + times.mT < 1.6, torch.nan)
+    kernels = {"covar_module_X": k.MaternKernel(), "covar_module_T": k.ScaleKernel(k.RBFKernel())}
+    return LatentKroneckerGP(x, times, observed, **kernels)
+
+def kronecker(k):
+    gp = KroneckerMultiTaskGP(x, curves[:, ::4], data_covar_module=k.MaternKernel())
+    gp.covar_module = k.MultitaskKernel(k.MaternKernel(), 3, rank=3).to(x)
+    return gp
+
+def tasks(k):
+    labelled = torch.cat([x, (x[:, :1] > 0.5).to(x)], 1)
+    return MultiTaskGP(labelled, y[:, None], -1, covar_module=k.MaternKernel(active_dims=[0, 1]))
+
+def higher_order(k):
+    return HigherOrderGP(x, curves.view(40, 3, 4), covar_modules=[k.MaternKernel() for _ in range(3)])
+
+for make in (latent, kronecker, tasks, higher_order):
+    results = []
+    for k in (tk, gpytorch.kernels):
+        torch.manual_seed(1)
+        gp = make(k)
+        mll = gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)
+        loss = mll(gp(*gp.train_inputs), gp.train_targets, *gp.train_inputs)
+        posterior = gp.eval().posterior(test_x)
+        draws = posterior.rsample(torch.Size([2000]))
+        results.append([loss, gps.gradient(loss, gp), posterior.mean, posterior.variance, draws.mean(0), draws.var(0)])
+    errors = list(map(relative_error, *results))
+    assert max(errors[:4]) < 1e-4 and max(errors[4:]) < 0.15, (make, errors)
+"""
+    )

@@ -111,12 +111,10 @@ def test_exact_models(kind, n, device):
     test_x = gps.data(n // 2, device=device)[0]
     with gps.cholesky(), gpytorch.settings.fast_computations(log_prob=False):
         expected = outcomes(theirs, test_x)
-    # SKI's own operator is GPyTorch's, and so is its solver.
-    with gpytorch.settings.max_cholesky_size(10**6 if kind in ("SKI", "SGPR") else 800):
-        assert_close(outcomes(ours, test_x), expected)
+    assert_close(outcomes(ours, test_x), expected)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in EXACT if kind not in ("SKI", "SGPR")])
+@pytest.mark.parametrize("kind", [kind for kind in EXACT if kind != "SGPR"])
 def test_exact_models_on_the_iterative_solver(kind, device):
     x, y = gps.data(600, device=device)
     theirs, ours = twins(EXACT[kind], x, y)

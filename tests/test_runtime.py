@@ -42,17 +42,19 @@ def test_triton_kernels_compile(capability):
 
 def test_importing_changes_nothing_and_small_problems_compile_nothing():
     processes.run("""
-        import sys, warnings, gpytorch, torch
+        import sys, warnings, gpytorch, linear_operator, torch
 
         def state():
-            classes = [gpytorch.kernels.Kernel, gpytorch.kernels.ScaleKernel, gpytorch.lazy.LazyEvaluatedKernelTensor]
+            classes = [gpytorch.kernels.Kernel, gpytorch.models.ExactGP, linear_operator.LinearOperator, torch.Tensor]
             flags = gpytorch.settings.max_cholesky_size.value(), torch.get_num_threads(), torch.get_default_dtype()
-            classes = [gpytorch.kernels.Kernel, gpytorch.lazy.LazyEvaluatedKernelTensor, torch.Tensor]
+            stream = torch.get_rng_state().tolist()
+            return [dict(vars(owner)) for owner in classes], flags, list(warnings.filters), stream
 
         before = state()
         import gps, torchkernels as tk
         assert state() == before
         gps.loss(gps.ExactGP(*gps.data(200), tk.MaternKernel(learn_nu=True)).double()).backward()
+        assert state() != before
         assert not {"numba", "llvmlite", "triton"} & set(sys.modules)
     """)
 

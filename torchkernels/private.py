@@ -38,6 +38,11 @@ def is_wrapped(tensor: Tensor) -> bool:
     )
 
 
+def is_efficient_zero(tensor: Tensor) -> bool:
+    """Whether it is one of autograd's zeros, which have no memory."""
+    return tensor._is_zerotensor()
+
+
 @contextmanager
 def as_constants(*inputs: Tensor) -> Iterator[None]:
     """Hides a computation from transforms and traces, so that its results may be kept, unless they follow `inputs`."""
@@ -45,9 +50,9 @@ def as_constants(*inputs: Tensor) -> Iterator[None]:
         yield
         return
     trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with temporarily_clear_interpreter_stack():
             yield
     finally:
-        torch._C._set_tracing_state(trace)
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]

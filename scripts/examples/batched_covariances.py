@@ -21,7 +21,7 @@ print("Mean covariance for each order:", [round(value, 3) for value in (row_sums
 
 figure, axes = plt.subplots(2, 4, figsize=(10, 4.5), layout="constrained", sharey="row")
 for (above, below), order, matrix, sample in zip(axes.T, orders, matrices, samples, strict=True):
-    above.imshow(matrix, vmin=0, vmax=1, extent=(0, 1, 1, 0))
+    above.imshow(matrix.numpy(), vmin=0, vmax=1, extent=(0, 1, 1, 0))
     above.set_title(f"ν = {order:g}")
     below.plot(x.cpu(), sample, linewidth=0.7)
 figure.savefig("batched_covariances.png")

@@ -12,7 +12,7 @@ import torchkernels as tk
 
 torch.manual_seed(0)
 record = co2.load_pandas().data.dropna()
-years = torch.tensor((record.index.year + record.index.dayofyear / 365.25).to_numpy())
+years = torch.tensor((record.index.year + record.index.day_of_year / 365.25).to_numpy())
 ppm = torch.tensor(record["co2"].to_numpy())
 known = years < 1994
 level, spread = ppm[known].mean(), ppm[known].std()

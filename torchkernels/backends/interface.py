@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formula.terms import Formula
+from ..private import is_efficient_zero
 from .elementwise import indices_on
 
 TILE = 64
@@ -76,6 +77,9 @@ class Tiles:
     runs: Runs | None = None
     """The columns that matter to each tile of rows, or None for all."""
     skips_tiles: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        """Checks the tensors, where that is left to the backend."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -182,7 +186,7 @@ def operand(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> 
             f"not {tensor.layout} {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
         )
     # Autograd hands out zeros that have no memory, and negatives that are only flagged as such.
-    tensor = tensor.resolve_neg() if tensor.data_ptr() else tensor.clone()
+    tensor = like.new_zeros(shape) if is_efficient_zero(tensor) else tensor.resolve_neg()
     reach = tensor.storage_offset() + sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
     if tensor.numel() and (not tensor.data_ptr() or tensor.untyped_storage().nbytes() <= reach * tensor.itemsize):
         raise RuntimeError(f"The {name} has no memory of its own to read: it is a {type(tensor).__name__}.")

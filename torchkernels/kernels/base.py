@@ -99,7 +99,7 @@ class Kernel(gpytorch.kernels.Kernel):
         x1, x2 = self.select(x1, x1 if x2 is None else x2)
         if diag:
             return diagonal_of(self, x1, x2, last_dim_is_batch, **params)
-        if not self.overrides("forward"):
+        if not (last_dim_is_batch or self.overrides("forward")):
             self.check_inputs(x1, x2)
         matrix = LazyKernelMatrix(x1, x2, kernel=self, last_dim_is_batch=last_dim_is_batch, **params)
         return matrix if gpytorch.settings.lazily_evaluate_kernels.on() else matrix.evaluate_kernel()
@@ -321,6 +321,9 @@ class FormulaKernel(Kernel):
         return False if self.flaw(self.active_count(num_dims)) else self.positive_definite
 
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+        if last_dim_is_batch and self.ard_num_dims and x1.shape[-1] == x2.shape[-1] == 1:
+            # SKI inside a structure kernel gives all dimensions one grid.
+            x1, x2 = (x.expand(*x.shape[:-1], self.ard_num_dims) for x in (x1, x2))
         self.check_inputs(x1, x2)
         if self.overrides("covar_dist"):
             return self.on_own_distance(x1, x2, last_dim_is_batch, **params)

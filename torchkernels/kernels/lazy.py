@@ -41,7 +41,8 @@ class LazyKernelMatrix(LazyEvaluatedKernelTensor):
     def _operator(self) -> ExactOperator:
         with torch.set_grad_enabled(self._is_grad_enabled):
             options = {"diag": False, "last_dim_is_batch": self.last_dim_is_batch, **self.params}
-            return adopt(self.kernel.forward(self.x1, self.x2, **options))
+            operator = adopt(self.kernel.forward(self.x1, self.x2, **options))
+        return operator.detach() if not self._is_grad_enabled and operator.requires_grad else operator
 
     def evaluate_kernel(self) -> ExactOperator:
         return self._operator

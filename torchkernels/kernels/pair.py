@@ -18,6 +18,11 @@ Features = Callable[[Tensor], Tensor]
 _norm_terms = lru_cache(maxsize=1024)(norm_terms)
 
 
+def _width(tensor: Tensor) -> int:
+    """Under torch.jit.trace a size is a tensor, and formulas are made of numbers."""
+    return int(tensor.shape[-1])
+
+
 class Pair:
     """A symbolic pair of points. Its methods return expressions, and note the tensors that those refer to.
 
@@ -25,7 +30,7 @@ class Pair:
     """
 
     def __init__(self, points: list[Tensor], dtype: torch.dtype) -> None:
-        self.points, self.dtype, self.num_dims = points, dtype, points[0].shape[-1]
+        self.points, self.dtype, self.num_dims = points, dtype, _width(points[0])
         self._parameters: list[Tensor] = []
         self._num_parameters = self._num_axes = 0
         self._terms: list[Term] = []
@@ -34,8 +39,8 @@ class Pair:
     def table(self, values: Tensor) -> int:
         """Appends (..., count) values to the parameters, and says where they start."""
         self._parameters.append(values)
-        self._num_parameters += values.shape[-1]
-        return self._num_parameters - values.shape[-1]
+        self._num_parameters += _width(values)
+        return self._num_parameters - _width(values)
 
     def scalar(self, value: Tensor) -> Expr:
         """A parameter, shaped (..., 1)."""
@@ -107,9 +112,9 @@ class Pair:
         if features not in self._axes:
             mapped = self.points if features is None else [features(side.double()) for side in self.points]
             self._axes[features] = self._num_axes, mapped
-            self._num_axes += mapped[0].shape[-1]
+            self._num_axes += _width(mapped[0])
         first, mapped = self._axes[features]
-        return first, mapped[0].shape[-1]
+        return first, _width(mapped[0])
 
     def _weights(self, weights: Tensor | None, size: int) -> int:
         if weights is None:

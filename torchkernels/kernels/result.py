@@ -65,6 +65,14 @@ def _on_operator(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.evaluate_kernel(), name)(*args, **kwargs)
 
 
+def _property(name: str) -> property:
+    def read(self: ForwardResult) -> Any:
+        value = getattr(self.evaluate_kernel(), name)
+        return ForwardResult(value) if isinstance(value, ExactOperator) else value
+
+    return property(read)
+
+
 def _lazily(name: str) -> Callable[..., Any]:
     def method(self: ForwardResult, other: Any, **options: Any) -> Any:
         operator = self.evaluate_kernel()
@@ -87,10 +95,8 @@ _COMPARISONS = ("lt", "le", "gt", "ge")
 for _name, _value in vars(LinearOperator).items():
     if _name in vars(ForwardResult) or _name.startswith("__"):
         continue
-    if _name in ("T", "mT"):
-        setattr(ForwardResult, _name, property(lambda self, name=_name: ForwardResult(getattr(adopt(self), name))))
-    elif isinstance(_value, property):
-        setattr(ForwardResult, _name, property(lambda self, name=_name: getattr(self.evaluate_kernel(), name)))
+    if isinstance(_value, property):
+        setattr(ForwardResult, _name, _property(_name))
     elif callable(_value):
         _is_tensors = hasattr(Tensor, _name) and _name not in _DESCRIPTIONS and not _name.startswith("_")
         setattr(ForwardResult, _name, _on_tensor(_name) if _is_tensors else _on_operator(_name))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator as operators
 from collections.abc import Sequence
 from functools import reduce, singledispatch
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -21,7 +21,6 @@ from ..solvers.covariance import Covariance, Features, KroneckerTerms
 from .solved import SolvedOperator
 
 EVERYTHING = slice(None)
-_MAX_GATHERED_ENTRIES = 2**22  # A submatrix this small is formed, which costs less than a product with the whole.
 _SPARSE_ENTRY_COST = 100  # A weight of an interpolation takes about as long as this many fused entries.
 
 
@@ -115,7 +114,8 @@ class ExactOperator(SolvedOperator):
 
     def _dense_product(self, other: ExactOperator) -> ExactOperator:
         # A stock factor may hold more digits than it shows, and the product keeps them.
-        finest = reduce(torch.promote_types, [getattr(side, "inner", side).dtype for side in (self, other)])
+        held = [side.inner if isinstance(side, ForeignOperator) else side for side in (self, other)]
+        finest = torch.promote_types(held[0].dtype, held[1].dtype)
         product = stock.DenseLinearOperator(self.type(finest).to_dense() * other.type(finest).to_dense())
         return ForeignOperator(product, torch.promote_types(self.dtype, other.dtype))
 
@@ -181,6 +181,12 @@ class ForeignOperator(ExactOperator):
     def to(self, *args: Any, **kwargs: Any) -> ExactOperator:
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         return ForeignOperator(self.inner.to(target.device), self.dtype).type(target.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        # Strategies and models that were written for the stock operator read its parts.
+        if name == "inner" or name.startswith("__") or (name.startswith("_") and not hasattr(type(self.inner), name)):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
 
     def _like(self, inner: LinearOperator) -> ExactOperator:
         adopted = adopt(inner)
@@ -253,6 +259,16 @@ class ForeignOperator(ExactOperator):
     def can_iterate(self) -> bool:
         return all(part.can_iterate() for part in parts_of(self.inner))
 
+    def features(self) -> Features | None:
+        inner, scale = self._unscaled()
+        if type(inner) in (stock.RootLinearOperator, stock.LowRankRootLinearOperator):
+            rows = columns = inner.root.to_dense().double()
+        elif isinstance(inner, stock.MatmulLinearOperator) and not parts_of(inner):
+            rows, columns = inner.left_linear_op.to_dense().double(), inner.right_linear_op.to_dense().mT.double()
+        else:
+            return None
+        return Features(rows, torch.ones_like(rows[..., :1, :]) * (1 if scale is None else scale), columns)
+
     def positions(self) -> Tensor | None:
         cheap = isinstance(self._unscaled()[0], stock.DenseLinearOperator | stock.DiagLinearOperator)
         return torch.empty(self.size(-1), 0, dtype=torch.float64, device=self.device) if cheap else None
@@ -316,6 +332,8 @@ class NoisyOperator(ExactOperator, stock.AddedDiagLinearOperator):
     def covariance(self) -> ExactOperator:
         return self.linear_ops[0]
 
+    linear_op = covariance  # BoTorch's HigherOrderGP reads it by the name that GPyTorch's Kronecker sum has.
+
     @property
     def noise(self) -> stock.DiagLinearOperator:
         return self.linear_ops[1]
@@ -330,16 +348,17 @@ class NoisyOperator(ExactOperator, stock.AddedDiagLinearOperator):
         return self.covariance.can_iterate()
 
     def kronecker_terms(self) -> KroneckerTerms | None:
-        product, *others = (part.kronecker_terms() for part in _summands(self.covariance))
-        if product is None or len(others) > 1 or None in others:
+        terms: list[Any] = [part.kronecker_terms() for part in _summands(self.covariance)]
+        product, *others = terms
+        if product is None or len(others) > 1 or None in terms:
             return None
         size = product.factors[-1].size(-1)
-        noises = [_repeated_block([self.noise], size), *[_repeated_block(other.factors, size) for other in others]]
-        if any(noise is None for noise in noises):
-            return None
-        if others and noises[0].shape[-1] == 1:
-            noises[0] = noises[0] * torch.eye(size, dtype=torch.float64, device=self.device)
-        return KroneckerTerms(product.factors, with_batch(sum(noises), self.batch_shape, 2))
+        noise = _repeated_block([self.noise], size)
+        if noise is not None and others:
+            correlated = _repeated_block(others[0].factors, size)
+            noise = noise * torch.eye(size).to(noise) if noise.shape[-1] == 1 else noise
+            noise = None if correlated is None else noise + correlated
+        return None if noise is None else KroneckerTerms(product.factors, with_batch(noise, self.batch_shape, 2))
 
     def _size(self) -> torch.Size:
         return self.covariance.shape
@@ -390,127 +409,6 @@ def _repeated_block(factors: Sequence[LinearOperator], size: int) -> Tensor | No
     return scale * adopt(factors[1]).type(torch.float64).to_dense() if factors[1:] else scale
 
 
-class Selection(NamedTuple):
-    """Indices that all members of a batch share. As a keyword they escape LinearOperator's batch logic."""
-
-    rows: Tensor
-    columns: Tensor
-
-
-class StructuredOperator(ExactOperator):
-    """An operator whose products need all of it, so that indexing gives a `Submatrix`."""
-
-    def dense_block(self, rows: Tensor, columns: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _aligned(self, rows: slice, columns: slice) -> ExactOperator | None:
-        """These rows and columns with the structure kept, if it can be."""
-        return None
-
-    def _of_members(self, batch_indices: tuple[Any, ...]) -> StructuredOperator:
-        parts = [
-            adopt(part._getitem(EVERYTHING, EVERYTHING, *batch_indices, *[EVERYTHING] * (part.dim() - self.dim())))
-            for part in self._args
-        ]
-        return type(self)(*parts, **self._kwargs)
-
-    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> ExactOperator:
-        whole = self if takes_all(batch_indices) else self._of_members(batch_indices)
-        if takes_all((row_index, col_index)):
-            return whole
-        sliced = isinstance(row_index, slice) and isinstance(col_index, slice)
-        if sliced and (aligned := whole._aligned(row_index, col_index)) is not None:
-            return aligned
-        rows = torch.arange(self.size(-2), device=self.device)[row_index]
-        same = same_index(row_index, col_index) and self.is_square
-        return whole._selected(rows, rows if same else torch.arange(self.size(-1), device=self.device)[col_index])
-
-    def _selected(self, rows: Tensor, columns: Tensor) -> ExactOperator:
-        in_order = all(
-            torch.equal(index, torch.arange(size, device=index.device))
-            for index, size in zip((rows, columns), self.matrix_shape, strict=True)
-        )
-        return self if in_order else Submatrix(self, selection=Selection(rows, columns))
-
-    def to_dense(self) -> Tensor:
-        memory.require(self.shape, self.dtype, self.device, 2, "A dense matrix", "Products and solves need none.")
-        return self._dense()
-
-    def _dense(self) -> Tensor:
-        raise NotImplementedError
-
-
-class Submatrix(StructuredOperator):
-    """Some rows and columns of `whole`, whose structure its products keep."""
-
-    def __init__(self, whole: StructuredOperator, *, selection: Selection) -> None:
-        self.whole, self.selection = whole, selection
-        self.rows, self.columns = (index.to(whole.device) for index in selection)
-        super().__init__(whole, selection=selection)
-
-    def _size(self) -> torch.Size:
-        return torch.Size([*self.whole.batch_shape, len(self.rows), len(self.columns)])
-
-    def _transpose_nonbatch(self) -> ExactOperator:
-        return Submatrix(self.whole.mT, selection=Selection(self.columns, self.rows))
-
-    def _expand_batch(self, batch_shape: Sequence[int]) -> ExactOperator:
-        return Submatrix(self.whole._expand_batch(batch_shape), selection=self.selection)
-
-    def _mul_constant(self, other: Tensor) -> ExactOperator:
-        return Submatrix(self.whole._mul_constant(other), selection=self.selection)
-
-    def _selected(self, rows: Tensor, columns: Tensor) -> ExactOperator:
-        own = self.rows[rows]
-        return self.whole._selected(
-            own, own if rows is columns and self.rows is self.columns else self.columns[columns]
-        )
-
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        if rhs.dim() == 1:
-            return self.matmul(rhs)
-        if self.shape.numel() <= _MAX_GATHERED_ENTRIES and self.density() > 1:
-            return exact_matmul(self.to_dense(), rhs)
-        spread = rhs.new_zeros(*rhs.shape[:-2], self.whole.size(-1), rhs.shape[-1]).index_add(-2, self.columns, rhs)
-        return self.whole._matmul(spread).index_select(-2, self.rows)
-
-    def _dense(self) -> Tensor:
-        return self.whole.dense_block(self.rows, self.columns)
-
-    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
-        return self.whole._get_indices(self.rows[row_index], self.columns[col_index], *batch_indices)
-
-    def _diagonal(self) -> Tensor:
-        return self.whole._diagonal()[..., self.rows] if self.rows is self.columns else super()._diagonal()
-
-    def pointwise(self) -> ExactOperator | None:
-        form = self.whole.pointwise()
-        return None if form is None else form.block(self.rows, self.columns)
-
-    def check_definite(self) -> None:
-        self.whole.check_definite()
-
-    def can_iterate(self) -> bool:
-        return self.whole.can_iterate()
-
-    def features(self) -> Features | None:
-        found = self.whole.features()
-        return found and Features(found.rows[..., self.rows, :], found.scales, found.columns[..., self.columns, :])
-
-    def positions(self) -> Tensor | None:
-        found = self.whole.positions() if self.rows is self.columns else None
-        return None if found is None else found[self.rows]
-
-    def submatrices(self, index: Tensor) -> Tensor:
-        return self.whole.submatrices(self.rows[index])
-
-    def density(self) -> float:
-        return self.whole.density() * self.whole.shape.numel() / max(1, self.shape.numel())
-
-    def num_axes(self) -> int:
-        return self.whole.num_axes()
-
-
 @adopt.register
 def _(operator: ExactOperator) -> ExactOperator:
     return operator
@@ -525,41 +423,3 @@ def _(matrix: Tensor) -> ExactOperator:
 @adopt.register(stock.DiagLinearOperator)
 def _(operator: LinearOperator) -> ExactOperator:
     return ForeignOperator(operator)
-
-
-@adopt.register(stock.ZeroLinearOperator)
-def _(operator: Any) -> ExactOperator:
-    return adopt(torch.zeros((), dtype=operator.dtype, device=operator.device).expand(operator.shape))
-
-
-@adopt.register(stock.SumLinearOperator)
-def _(operator: Any) -> ExactOperator:
-    return reduce(operators.add, map(adopt, operator.linear_ops))
-
-
-@adopt.register(stock.ConstantMulLinearOperator)
-def _(operator: Any) -> ExactOperator:
-    return adopt(operator.base_linear_op).mul(operator.expanded_constant)
-
-
-@adopt.register(stock.SumBatchLinearOperator)
-def _(operator: Any) -> ExactOperator:
-    return adopt(operator.base_linear_op)._sum_batch(len(operator.batch_shape))
-
-
-@adopt.register(stock.BatchRepeatLinearOperator)
-def _(operator: Any) -> ExactOperator:
-    repeated = adopt(operator.base_linear_op)
-    for dim, count in enumerate(operator.batch_repeat):
-        if count > 1 < repeated.size(dim):
-            index = torch.arange(repeated.size(dim), device=repeated.device).repeat(count)
-            repeated = repeated[(*[EVERYTHING] * dim, index)]
-    return adopt(repeated).expanded(operator.batch_shape)
-
-
-@adopt.register(stock.MaskedLinearOperator)
-def _(operator: Any) -> ExactOperator:
-    rows = operator.row_mask.nonzero()[:, 0]
-    return adopt(
-        adopt(operator.base).block(rows, rows if operator.row_eq_col_mask else operator.col_mask.nonzero()[:, 0])
-    )

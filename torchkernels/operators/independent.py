@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..batching import point_slice
 from ..solvers.covariance import Features
-from .exact import ExactOperator, NoisyOperator, StructuredOperator, adopt
+from .exact import ExactOperator, NoisyOperator, adopt
+from .structured import StructuredOperator
 
 
 class IndependentOperator(StructuredOperator):

@@ -262,7 +262,7 @@ def fuse(operators: Sequence[KernelOperator], product: bool) -> KernelOperator:
 
 def outer_product(left: Tensor, right: Tensor | None = None, dtype: torch.dtype | None = None) -> KernelOperator:
     """left @ rightᵀ, as an operator that can be fused."""
-    rank = left.shape[-1]
+    rank = int(left.shape[-1])
     dot = formula(quantity(0), (Term(PRODUCT, 0, 0, rank, fixed_weight=True),), rank, rank, True, False)
     return KernelOperator(left.new_ones(rank, dtype=dtype), left, right, formula=dot)
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from ..batching import common_shape, point_slice
 from ..solvers.covariance import Features, KroneckerTerms, widened
 from ..solvers.kronecker import kronecker_product
-from .exact import ExactOperator, ForeignOperator, StructuredOperator, adopt
+from .exact import ExactOperator, ForeignOperator, adopt
 from .kernel import MAX_FUSED_RANK, fuse, outer_product
+from .structured import StructuredOperator
 
 
 def kron(left: Tensor, right: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ class KroneckerOperator(StructuredOperator):
         return None if None in found else Features(*[reduce(kron, parts) for parts in zip(*found, strict=True)])
 
     def positions(self) -> Tensor | None:
-        found = [factor.positions() for factor in self.linear_ops]
+        found: list[Any] = [factor.positions() for factor in self.linear_ops]
         if any(part is None for part in found):
             return None
         indices = self._split(torch.arange(self.size(-1), device=self.device), -1)

@@ -21,12 +21,8 @@ from .strategy import ExactPredictionStrategy, prediction_strategy, tracks_train
 
 _PLAIN = (bool, int, float, str, type(None), np.generic, torch.dtype, torch.device)
 # What every module has besides its parameters and buffers, and GPyTorch's caches.
-_NOT_STATE = frozenset(vars(gpytorch.Module())) - {"_parameters", "_buffers", "training"} | {
-    "prediction_strategy",
-    "_memoize_cache",
-    "_cached_kernel_mat",
-    "_cached_kernel_inv_root",
-}
+_NOT_STATE = frozenset(vars(gpytorch.Module())) - {"_parameters", "_buffers", "training"} | {"prediction_strategy"}
+_CACHE_PREFIXES = ("_cached_", "_memoize_")
 
 
 class State:
@@ -37,9 +33,14 @@ class State:
         self.tensors: list[Tensor] = []
         self._add(arguments)
         for module in modules:
-            attributes = vars(module)
             self.outline.append((type(module), id(module)))
-            self._add([attributes[name] for name in attributes if name not in _NOT_STATE])
+            self._add(
+                [
+                    value
+                    for name, value in vars(module).items()
+                    if name not in _NOT_STATE and not name.startswith(_CACHE_PREFIXES)
+                ]
+            )
 
     def _add(self, value: Any) -> None:
         if isinstance(value, dict):

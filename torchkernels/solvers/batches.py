@@ -20,7 +20,7 @@ class Members(Solver):
         self, batch_shape: torch.Size, parts: Sequence[int | slice], make: Callable[[int | slice], Solver], keep: bool
     ) -> None:
         self.batch_shape, self.parts = batch_shape, parts
-        self.kept, self.make = ([make(part) for part in parts], None) if keep else ([], make)
+        self.kept, self.make = [make(part) for part in parts if keep], None if keep else make
 
     @property
     def is_direct(self) -> bool:  # type: ignore[override]
