@@ -216,3 +216,18 @@ def test_stock_composites_outside_a_model_are_exact():
         (axes(structures.axes(x)).prod(-3), structures.dense(axes, structures.axes(x)).prod(0)),
     ]:
         assert relative_error(found @ v, expected @ v) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [kind for kind in structures.KINDS if "SKI" not in kind])
+def test_joint_covariances_fantasies_and_gradients_through_the_observations(kind):
+    model, new = structures.build(kind, 120, dtype=torch.float64)
+    mean, variance = structures.reference(model, new)
+    slopes = []
+    for solver in (gps.cholesky, gps.iterative):
+        with solver(), settings.detach_test_caches(False):
+            posterior = model.train().eval()(new)
+            assert relative_error(posterior.covariance_matrix.diagonal(dim1=-2, dim2=-1).flatten(), variance) < 1e-4
+            slopes.append(gps.gradient(posterior.mean.sum() + posterior.variance.sum(), model))
+    assert relative_error(*slopes) < 1e-4
+    # Observing what was predicted leaves the mean where it is.
+    assert relative_error(model.get_fantasy_model(new, posterior.mean.detach())(new).mean.flatten(), mean) < 1e-6

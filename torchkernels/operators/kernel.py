@@ -65,6 +65,9 @@ class KernelOperator(ExactOperator):
     def _like(self, parameters: Tensor, *points: Tensor) -> KernelOperator:
         return KernelOperator(parameters, *points, formula=self.formula, refuse=self.refuse)
 
+    def with_columns(self, columns: Tensor) -> KernelOperator:
+        return self._like(self.parameters, self.points[0], columns)
+
     def _size(self) -> torch.Size:
         return self._shape
 

@@ -5,8 +5,9 @@ Version counters cannot tell, since GPyTorch's setters write `.data`. So each pr
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import gpytorch
@@ -19,50 +20,48 @@ from torch import Tensor
 from ..private import as_constants, is_symbolic, is_wrapped
 from .strategy import ExactPredictionStrategy, prediction_strategy, tracks_training_data
 
-_PLAIN = (bool, int, float, str, type(None), np.generic, torch.dtype, torch.device)
-# What every module has besides its parameters and buffers, and GPyTorch's caches.
+_PLAIN = {bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device}
+# What every module has besides its parameters and buffers.
 _NOT_STATE = frozenset(vars(gpytorch.Module())) - {"_parameters", "_buffers", "training"} | {"prediction_strategy"}
 _CACHE_PREFIXES = ("_cached_", "_memoize_")
+
+
+@lru_cache(maxsize=1024)
+def _state_names(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name not in _NOT_STATE and not name.startswith(_CACHE_PREFIXES)]
 
 
 class State:
     """The tensors and other attributes of a model and all its modules."""
 
     def __init__(self, modules: list[torch.nn.Module], arguments: dict[str, Any]) -> None:
-        self.outline: list[Any] = [torch.is_inference_mode_enabled()]
+        self.outline: list[Any] = [torch.is_inference_mode_enabled(), *map(id, modules), *map(type, modules)]
         self.tensors: list[Tensor] = []
-        self._add(arguments)
-        for module in modules:
-            self.outline.append((type(module), id(module)))
-            self._add(
-                [
-                    value
-                    for name, value in vars(module).items()
-                    if name not in _NOT_STATE and not name.startswith(_CACHE_PREFIXES)
-                ]
-            )
+        self._add(arguments.values())
+        for attributes in map(vars, modules):
+            self._add(map(attributes.get, _state_names(tuple(attributes))))
 
-    def _add(self, value: Any) -> None:
-        if isinstance(value, dict):
-            value = list(value.values())
-        if isinstance(value, list | tuple):
-            for item in value:
-                self._add(item)
-        elif isinstance(value, Tensor) and value.layout == torch.strided:
-            self.tensors.append(value)
-            self.outline.append((value.shape, value.dtype, value.device))
-        else:
-            self.outline.append(
-                value if isinstance(value, _PLAIN) else value.tobytes() if isinstance(value, np.ndarray) else id(value)
-            )
+    def _add(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if type(value) in _PLAIN:
+                self.outline.append(value)
+            elif isinstance(value, dict):
+                self._add(value.values())
+            elif isinstance(value, Tensor) and value.layout is torch.strided:
+                self.tensors.append(value)
+                self.outline.append(value.shape)
+            elif isinstance(value, (list, tuple)):
+                self._add(value)
+            else:
+                self.outline.append(value.tobytes() if isinstance(value, np.ndarray | np.generic) else id(value))
 
-    @torch.no_grad()
     def copied(self) -> tuple[list[Any], list[Tensor]]:
         """As few tensors as can be, since each comparison waits for the device. As bytes, NaN equals itself."""
         groups = defaultdict(list)
-        for tensor in self.tensors:
-            groups[tensor.dtype, tensor.device].append(tensor.reshape(-1))
-        return self.outline, [torch.cat(group).view(torch.uint8) for group in groups.values()]
+        with torch.no_grad():
+            for tensor in self.tensors:
+                groups[tensor.dtype, tensor.device].append(tensor.flatten())
+            return [*self.outline, *groups], [torch.cat(group).view(torch.uint8) for group in groups.values()]
 
 
 _seen: weakref.WeakKeyDictionary[torch.nn.Module, tuple[list[Any], list[Tensor]]] = weakref.WeakKeyDictionary()

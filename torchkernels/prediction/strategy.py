@@ -9,16 +9,16 @@ from gpytorch import settings as gpytorch_settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
-from linear_operator.operators import ZeroLinearOperator
+from linear_operator.operators import DenseLinearOperator, ZeroLinearOperator
 from torch import Tensor
 
 from ..batching import common_shape
 from ..likelihood import adopted, missing_entries
 from ..operators.eager import eager
-from ..operators.exact import ExactOperator, adopt
-from ..operators.kernel import outer_product
+from ..operators.exact import ExactOperator, ForeignOperator, adopt
+from ..operators.kernel import KernelOperator, outer_product
 from ..operators.posterior import Conditioning, PosteriorOperator
-from ..private import as_constants
+from ..private import as_constants, is_symbolic
 from ..solvers import derivatives
 from ..solvers.accuracy import Goal
 from ..solvers.choice import Purpose, choose
@@ -26,6 +26,7 @@ from ..solvers.covariance import widened
 from .observations import Observations
 
 _SHARED_BLOCK_ENTRIES = 2**20  # A test × train matrix this small is evaluated once, for the mean and the variance.
+_FEW_POINTS = 16  # Acquisition functions ask for about this many jointly, and the call's overhead then dominates.
 
 
 def prediction_strategy(
@@ -36,6 +37,16 @@ def prediction_strategy(
 
 def tracks_training_data() -> bool:
     return gpytorch_settings.detach_test_caches.off() and torch.is_grad_enabled()
+
+
+def _formed(prior: ExactOperator, cross: ExactOperator) -> tuple[ExactOperator, ExactOperator]:
+    """`cross` as a float64 matrix. For a few points, one evaluation of the kernel gives `prior` with it."""
+    kernels = isinstance(prior, KernelOperator) and isinstance(cross, KernelOperator)
+    if kernels and prior.parameters is cross.parameters and prior.size(-1) <= _FEW_POINTS and not is_symbolic():
+        joint = cross.with_columns(torch.cat([cross.points[-1], prior.points[-1]], -2))
+        left, right = widened(joint).to_dense().split([cross.size(-1), prior.size(-1)], -1)
+        return ForeignOperator(DenseLinearOperator(right), prior.dtype), adopt(left)
+    return prior, adopt(widened(cross).to_dense())
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
@@ -62,7 +73,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        prior, cross = adopt(test_test_covar), widened(adopt(test_train_covar))
+        prior, cross = adopt(test_test_covar), adopt(test_train_covar)
         mean, covariance = self._by_features(prior, cross) or self._by_observations(prior, cross)
         if gpytorch_settings.skip_posterior_variances.on():
             covariance = ZeroLinearOperator(*prior.shape, dtype=prior.dtype, device=prior.device)
@@ -89,9 +100,10 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         else:
             weights = derivatives.solve(observations.solver, tracked, self._residuals(), goal)
             observations.require_resolved(weights)
-        # The weights are large and cancel, so this product needs float64 even when the model does not.
-        if cross.shape.numel() <= _SHARED_BLOCK_ENTRIES:
-            cross = adopt(cross.to_dense())
+        # The weights are large and cancel, so their product needs float64 even when the model does not.
+        prior, cross = (
+            _formed(prior, cross) if cross.shape.numel() <= _SHARED_BLOCK_ENTRIES else (prior, widened(cross))
+        )
         batch_shape = common_shape(prior.batch_shape, observations.solver.batch_shape)
         given = Conditioning(observations.solver, tracked, gpytorch_settings.cg_tolerance.value())
         return cross @ weights, PosteriorOperator(prior.expanded(batch_shape), cross.expanded(batch_shape), given=given)
