@@ -39,6 +39,11 @@ for n, m in ((1, 5), (333, 77), (2501, 0)):
     assert max(map(relative_error, *results)) < 1e-4
 
 alone = [dist.new_group([member]) for member in (0, 1)][rank]
+if rank:
+    # This rank's machine would decide otherwise.
+    from torchkernels.solvers import costs
+    own, costs._own = costs._own, lambda device: own(device)._replace(direct_size=10**5)
+    costs._agreed = lambda group, device, agreed=costs._agreed: own(device) if group is alone else agreed(group, device)
 for lengthscale in (0.01, 0.5):
     (x, y), test_x = gps.data(3101, dtype=torch.float32), torch.rand(11, 2)
 

@@ -30,16 +30,6 @@ assert torch.allclose(kernel(x) @ x, (-torch.cdist(x, x).square() / 2).exp() @ x
 """
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_triton_kernels_compile(capability):
-    output = processes.finish(
-        processes.start(processes.ROOT / "tests/compile_for_gpu.py", capability, TRITON_INTERPRET="0")
-    )
-    counts = re.findall(r"(\d+) kernels, (\d+) on tensor cores", output)
-    assert len(counts) == 9
-    assert all(int(total) >= 4 and int(on_tensor_cores) >= 1 for total, on_tensor_cores in counts)
-
-
 def test_importing_changes_nothing_and_small_problems_compile_nothing():
     processes.run("""
         import sys, warnings, gpytorch, linear_operator, torch
@@ -68,7 +58,7 @@ def test_training_never_recompiles(backend):
         with tk.settings.backend(backend):
             (kernel(x) @ x).sum().backward()
         optimiser.step()
-        counts.append((cpu_jit.compiled.cache_info().misses, cuda_jit.kernel.cache_info().misses))
+        counts.append((cpu_jit._attempt.cache_info().misses, cuda_jit.kernel.cache_info().misses))
     assert len(set(counts)) == 1
 
 

@@ -7,7 +7,8 @@ from gpytorch import settings as gpytorch_settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from torch import Tensor
 
-from .operators.exact import adopt
+from .operators.exact import ExactOperator, adopt
+from .operators.hosted import hosted
 from .operators.independent import transposed_layout
 
 
@@ -37,6 +38,10 @@ def missing_entries(targets: Tensor) -> Tensor | None:
 def log_prob(distribution: MultivariateNormal, value: Tensor, missing: Tensor | None = None) -> Tensor:
     """The log density at a flat `value`, or that of its entries that are not `missing`."""
     covariance = adopt(distribution.lazy_covariance_matrix)
-    quadratic, logdet, _ = covariance.log_density((value - distribution.loc).unsqueeze(-1), missing)
+    return hosted(value.device, _log_density, covariance, value - distribution.loc, missing)
+
+
+def _log_density(covariance: ExactOperator, residuals: Tensor, missing: Tensor | None) -> Tensor:
+    quadratic, logdet, _ = covariance.log_density(residuals.unsqueeze(-1), missing)
     count = covariance.size(-1) if missing is None else (~missing).sum(-1, dtype=torch.float64)
     return ((quadratic.squeeze(-1) + logdet + count * math.log(2 * math.pi)) * -0.5).to(covariance.dtype)

@@ -24,6 +24,7 @@ from .kernels.lazy import LazyKernelMatrix
 from .kernels.result import ForwardResult
 from .operators.eager import eager
 from .operators.exact import ExactOperator, NoisyOperator, adopt
+from .operators.hosted import to_host
 from .prediction.freshness import brings_strategy, fresh_caches, one_grid
 
 Method = Callable[..., Any]
@@ -143,7 +144,7 @@ def _predict_variationally(original: Method, model: Any, *args: Any, **kwargs: A
 def _log_prob(original: Method, distribution: MultivariateNormal, value: Tensor) -> Tensor:
     """Under BoTorch's settings the original forms the matrix at any size. Without noise, that brings the jitter."""
     if settings.fast_computations.log_prob.off() and not isinstance(
-        adopt(distribution.lazy_covariance_matrix), NoisyOperator
+        to_host(adopt(distribution.lazy_covariance_matrix)), NoisyOperator
     ):
         return original(distribution, value)
     return likelihood.log_prob(distribution, value)

@@ -1,20 +1,59 @@
-"""Every use of an interface that torch keeps private."""
+"""Every use of an interface that torch keeps private. Each has a public way to fall back on, which is slower."""
 
+import contextlib
+import ctypes
+import importlib
+import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 
-def transforms_active() -> bool:
-    """Whether `torch.func` is wrapping tensors."""
-    return torch._C._are_functorch_transforms_active()
+def _find(module: str, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+
+
+class _Untransformable(torch.autograd.Function):
+    """Without `setup_context`, it raises under any transform."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _probe_transforms() -> bool:
+    try:
+        _Untransformable.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _has_no_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+transforms_active = _find("torch._C", "_are_functorch_transforms_active") or _probe_transforms
+"""Whether `torch.func` is wrapping tensors."""
+is_efficient_zero = _find("torch", "Tensor._is_zerotensor") or (lambda tensor: not tensor.data_ptr())
+"""Whether a tensor is one of autograd's zeros, which have no memory."""
+_get_trace, _set_trace = (_find("torch._C", f"_{verb}_tracing_state") for verb in ("get", "set"))
+_without_transforms = _find("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")
 
 
 def forward_mode_active() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    """If this cannot be known, torch's own error says that compiled code has no forward mode."""
+    return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
 
 
 def is_symbolic(*tensors: Tensor) -> bool:
@@ -22,37 +61,33 @@ def is_symbolic(*tensors: Tensor) -> bool:
 
     That is so under `torch.func`, `torch.jit.trace` and forward mode, and for the tensors of a vectorised Jacobian.
     """
-    return (
-        transforms_active()
-        or torch.jit.is_tracing()
-        or forward_mode_active()
-        or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
-    )
+    return transforms_active() or torch.jit.is_tracing() or forward_mode_active() or any(map(_has_no_storage, tensors))
 
 
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether a transform is following this very tensor."""
-    return (
-        torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-    )
+    return _has_no_storage(tensor) or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def is_efficient_zero(tensor: Tensor) -> bool:
-    """Whether it is one of autograd's zeros, which have no memory."""
-    return tensor._is_zerotensor()
-
-
-@contextmanager
+@contextlib.contextmanager
 def as_constants(*inputs: Tensor) -> Iterator[None]:
     """Hides a computation from transforms and traces, so that its results may be kept, unless they follow `inputs`."""
     if not is_symbolic() or any(map(is_wrapped, inputs)):
         yield
         return
-    trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as stack:
+        if _get_trace and _set_trace:
+            stack.callback(_set_trace, _get_trace())
+            _set_trace(None)
+        if _without_transforms:
+            stack.enter_context(_without_transforms())
+        yield
+
+
+@cache
+def openmp_parallel() -> Any:
+    """`GOMP_parallel` of the OpenMP that torch has loaded, if there is one."""
     try:
-        with temporarily_clear_interpreter_stack():
-            yield
-    finally:
-        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+        return ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None

@@ -35,7 +35,7 @@ class process_group(_value_context):
 class memory_budget(_value_context):
     """The bytes that a Cholesky factorisation or a preconditioner may take.
 
-    The default, None, is 2 GiB on the CPU and on CUDA a quarter of the device's memory, up to 20 GiB.
+    The default, None, is a quarter of the device's or the container's memory, up to 2 GiB on the CPU and 20 on CUDA.
     """
 
     _global_value: int | None = None

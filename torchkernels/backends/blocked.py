@@ -27,9 +27,12 @@ class BlockedTiles(Tiles):
 
     skips_tiles = False
 
+    def _stored_per_pair(self) -> int:
+        return self.formula.num_axes
+
     def _blocks(self) -> Iterator[tuple[slice, slice, slice]]:
         batch, n, m = self.shape
-        pairs = max(1, block_elements(self.rows.device) // max(4, self.formula.num_axes))
+        pairs = max(1, block_elements(self.rows.device) // max(4, self._stored_per_pair()))
         width = min(m, max(math.isqrt(pairs), pairs // n))
         height = min(n, max(1, pairs // width))
         depth = max(1, pairs // (height * width))
@@ -54,7 +57,6 @@ class BlockedTiles(Tiles):
         return result
 
     def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
-        higher_order = torch.is_grad_enabled()
         # Made from the cotangent, so that they are vectorised if it is.
         origin = sum(tensor.new_zeros(()) for tensor in cotangent.tensors())
         totals = [torch.zeros_like(tensor) + origin for tensor in (self.parameters, self.rows)]
@@ -64,15 +66,23 @@ class BlockedTiles(Tiles):
             else:
                 weights = _part(cotangent.matrix, b, i, j)
                 weights = weights + _part(cotangent.matrix, b, j, i).mT if cotangent.symmetrised else weights
-            with torch.enable_grad():
-                inputs = [self.parameters[b], self.rows[b, i]]
-                inputs = [
-                    part if higher_order and part.requires_grad else part.detach().requires_grad_() for part in inputs
-                ]
-                block = matrix(self.formula, inputs[0], inputs[1], self.columns[b, j])
-                slopes = torch.autograd.grad(
-                    block, inputs[: 1 + wants_rows], weights, create_graph=higher_order, materialize_grads=True
-                )
-            for total, where, slope in zip(totals, [(b,), (b, i)], slopes, strict=False):
-                _part(total, *where).add_(slope)
+            slopes = self._block_gradient(b, i, j, weights, wants_rows)
+            for total, where, slope in zip(totals, [(b,), (b, i)], slopes, strict=True):
+                if slope is not None:
+                    _part(total, *where).add_(slope)
         return totals[0], totals[1] if wants_rows else None
+
+    def _block_gradient(
+        self, b: slice, i: slice, j: slice, weights: Tensor, wants_rows: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        higher_order = torch.is_grad_enabled()
+        with torch.enable_grad():
+            inputs = [self.parameters[b], self.rows[b, i]]
+            inputs = [
+                part if higher_order and part.requires_grad else part.detach().requires_grad_() for part in inputs
+            ]
+            block = matrix(self.formula, inputs[0], inputs[1], self.columns[b, j])
+            slopes = torch.autograd.grad(
+                block, inputs[: 1 + wants_rows], weights, create_graph=higher_order, materialize_grads=True
+            )
+        return slopes[0], slopes[1] if wants_rows else None

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..formula.terms import Formula
 from . import sharing, spatial
 from .interface import Cotangent, LowRank, Stored, Tiles
+from .pieces import make_tiles
 
 _MAX_ROUNDING = 1e-6  # In lengthscales.
 
@@ -69,7 +70,9 @@ class Engine:
         if rows.dtype != self.dtype and all(self._survives_rounding(parameters, side) for side in points):
             points = [side.to(self.dtype) for side in points]
         points = [side.detach().contiguous() for side in points]
-        self.tiles = backend(formula, parameters.detach().to(points[0].dtype).contiguous(), points[0], points[-1])
+        self.tiles = make_tiles(
+            backend, formula, parameters.detach().to(points[0].dtype).contiguous(), points[0], points[-1]
+        )
 
     def _survives_rounding(self, parameters: Tensor, points: Tensor) -> bool:
         errors = (points - points.to(self.dtype)).abs().amax(1)
@@ -103,14 +106,16 @@ class Engine:
             return _Layout(
                 tiles
                 if own is None
-                else self.backend(self.formula, tiles.parameters, tiles.rows[:, own], tiles.columns),
+                else make_tiles(self.backend, self.formula, tiles.parameters, tiles.rows[:, own], tiles.columns),
                 own,
                 None,
             )
         rows = sorting.points if own is None else sorting.points[own]
         runs = spatial.near_runs(self.formula, tiles.parameters[0], rows, sorting) if len(rows) else None
         columns = sorting.points[None]
-        sparse = self.backend(self.formula, tiles.parameters, columns if own is None else rows[None], columns, runs)
+        sparse = make_tiles(
+            self.backend, self.formula, tiles.parameters, columns if own is None else rows[None], columns, runs
+        )
         return _Layout(sparse, sorting.order if own is None else sorting.order[own], sorting.order)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Shares rows among the ranks of `settings.process_group`, and keeps the ranks in step."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,13 @@ def total(partial: Tensor, group: Any) -> Tensor:
         partial = partial.contiguous()
         dist.all_reduce(partial, group=group)
     return partial
+
+
+def from_first_rank(numbers: Sequence[float], group: Any, device: torch.device) -> list[float]:
+    """Ranks must take the same steps, also on machines that differ."""
+    message = torch.tensor(numbers, dtype=torch.float64, device=device)
+    dist.broadcast(message, group_src=0, group=group)
+    return message.tolist()
 
 
 def generator(group: Any, device: torch.device) -> torch.Generator | None:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..formula.graph import quantity
 from ..formula.terms import SUM, Term, formula
+from ..hardware import has_float64
 from ..operators.exact import ExactOperator
+from ..operators.hosted import hosted
 from ..operators.kernel import KernelOperator, fuse
 from .base import Kernel
 from .composite import child_operator, validity
@@ -28,6 +30,8 @@ class AnchoredKernel(Kernel):
         anchor: a, as one number or one for each of this kernel's input dimensions.
     """
 
+    anchor: Tensor
+
     def __init__(self, base_kernel: gpytorch.kernels.Kernel, anchor: Value = 0.0, **options: Any) -> None:
         self._set_up(**options)
         self.base_kernel = base_kernel
@@ -37,16 +41,26 @@ class AnchoredKernel(Kernel):
         size = x1.shape[-1]
         if len(self.anchor) not in (1, size):
             raise ValueError(f"anchor has {len(self.anchor)} dimensions, but the input has {size}.")
+        anchor: Tensor = (
+            self.anchor.to(x1.dtype if x1.is_floating_point() else self.anchor.dtype).to(x1.device).expand(1, size)
+        )
         variogram = child_operator(self.base_kernel, x1, x2, last_dim_is_batch, **params)
-        if not isinstance(variogram, KernelOperator):
-            raise TypeError(
-                f"AnchoredKernel needs one of torchkernels' kernels, not {type(self.base_kernel).__name__}."
-            )
-        anchor = self.anchor.to(x1.device, x1.dtype if x1.is_floating_point() else torch.float64).expand(1, size)
         sides = [
             child_operator(self.base_kernel, x, anchor, last_dim_is_batch, **params).to_dense()
             for x in ([x1] if x1 is x2 else [x1, x2])
         ]
+        return hosted(x1.device, self._anchored, variogram, sides, size, last_dim_is_batch)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        if not has_float64(fn(torch.empty(0, device=self.anchor.device)).device):
+            self.anchor = self.anchor.float()
+        return super()._apply(fn, recurse)
+
+    def _anchored(self, variogram: Any, sides: list[Tensor], size: int, last_dim_is_batch: bool) -> ExactOperator:
+        if not isinstance(variogram, KernelOperator):
+            raise TypeError(
+                f"AnchoredKernel needs one of torchkernels' kernels, not {type(self.base_kernel).__name__}."
+            )
         to_anchor = KernelOperator(sides[0].new_ones(1), *sides, formula=_SUM_OF_SIDES)
         result = fuse([to_anchor, variogram.mul(-1)], product=False).mul(0.5)
         result = KernelOperator(

@@ -15,8 +15,10 @@ from torch import Tensor
 from ..batching import common_shape
 from ..errors import IndefiniteKernelError
 from ..formula.graph import Expr
+from ..hardware import has_float64
 from ..operators.eager import eager
 from ..operators.exact import ExactOperator, adopt
+from ..operators.hosted import hosted, to_host
 from ..prediction.strategy import prediction_strategy
 from .hyperparameters import Hyperparameter
 from .lazy import LazyKernelMatrix, diagonal_of, result_dtype
@@ -331,10 +333,11 @@ class FormulaKernel(Kernel):
         points = [x1] if x1 is x2 else [x1, x2]
         # Integers such as timestamps may not survive float32.
         point_dtype = dtype if all(side.is_floating_point() for side in points) else torch.float64
-        points = [side.to(point_dtype) for side in points]
+        points = [side.to(point_dtype) for side in (points if has_float64(x1.device) else to_host(points))]
         if last_dim_is_batch:
             points = [side.mT.unsqueeze(-1) for side in points]
-        return self.evaluate(Pair(points, dtype), self.values(dtype, last_dim_is_batch))
+        values = self.values(dtype, last_dim_is_batch)
+        return hosted(x1.device, lambda points, values: self.evaluate(Pair(points, dtype), values), points, values)
 
     def values(self, dtype: torch.dtype, last_dim_is_batch: bool) -> dict[str, Tensor]:
         """The hyperparameters, as `express` takes them."""

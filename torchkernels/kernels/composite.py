@@ -15,7 +15,9 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..batching import common_shape
-from ..operators.exact import ExactOperator, adopt
+from ..hardware import has_float64
+from ..operators.exact import ExactOperator, adopt, counterpart
+from ..operators.hosted import hosted
 from ..operators.kernel import fusable_form, fuse
 from ..operators.kronecker import KroneckerOperator
 from .base import Kernel
@@ -48,14 +50,15 @@ def child_operator(
         x1, x2 = Kernel.select(kernel, x1, x2)
     options = {"diag": False, "last_dim_is_batch": last_dim_is_batch, **params}
     # A solve magnifies the rounding of a stored matrix, which unlike a formula cannot be evaluated again.
-    if x1.dtype == x2.dtype == torch.float32 and (wide := in_float64(kernel)) is not None:
+    narrow = x1.dtype == x2.dtype == torch.float32 and has_float64(x1.device)
+    if narrow and (wide := in_float64(kernel)) is not None:
         wide_x1 = x1.double()
         found = adopt(wide.forward(wide_x1, wide_x1 if x1 is x2 else x2.double(), **options))
         return found.type(result_dtype(x1, x2, kernel.parameters()))
     return adopt(kernel.forward(x1, x2, **options))
 
 
-@adopt.register(LazyEvaluatedKernelTensor)
+@counterpart.register(LazyEvaluatedKernelTensor)
 def _(matrix: Any) -> ExactOperator:
     with torch.set_grad_enabled(matrix._is_grad_enabled):
         return child_operator(matrix.kernel, matrix.x1, matrix.x2, matrix.last_dim_is_batch, False, **matrix.params)
@@ -188,7 +191,9 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
         if last_dim_is_batch:
             raise ValueError("MultitaskKernel does not accept last_dim_is_batch.")
         data = child_operator(self.data_covar_module, x1, x2, False, **params)
-        return KroneckerOperator(data, adopt(self.task_covar_module._eval_covar_matrix().to(data.dtype)))
+        return hosted(
+            x1.device, KroneckerOperator, data, adopt(self.task_covar_module._eval_covar_matrix().to(data.dtype))
+        )
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.data_covar_module, self.active_count(num_dims))

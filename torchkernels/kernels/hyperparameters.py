@@ -106,7 +106,7 @@ class Hyperparameter:
         """None if the value is out of range."""
         current, constraint = getattr(kernel, self.raw_name), kernel._modules[self.constraint_name]
         tensor = value if torch.is_tensor(value) else torch.tensor(value, dtype=current.dtype)
-        tensor = tensor.to(current)
+        tensor = tensor.to(current.dtype).to(current.device)
         raw = constraint.inverse_transform(tensor)
         return raw if raw.isfinite().all() and constraint.check(tensor) else None
 

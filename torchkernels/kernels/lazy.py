@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..batching import common_shape, from_the_front, same_index, takes_all
 from ..operators.eager import eager
-from ..operators.exact import ExactOperator, adopt
+from ..operators.exact import ExactOperator, adopt, counterpart
 
 
 def result_dtype(x1: Tensor, x2: Tensor, parameters: Any) -> torch.dtype:
@@ -101,4 +101,4 @@ for _name in (
 ):
     setattr(LazyKernelMatrix, _name, _passed_on(_name))
 
-adopt.register(LazyKernelMatrix, LazyKernelMatrix.evaluate_kernel)
+counterpart.register(LazyKernelMatrix, LazyKernelMatrix.evaluate_kernel)

@@ -9,10 +9,15 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ..formula.graph import Expr
+from ..hardware import has_float64
 from .base import FormulaKernel
 from .hyperparameters import Hyperparameter, Value
 from .pair import Pair
 from .radial import RBFKernel
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return (tensor if has_float64(tensor.device) else tensor.cpu()).double()
 
 
 class PositiveDefinite(Interval):
@@ -26,16 +31,16 @@ class PositiveDefinite(Interval):
         return lengths * (raw.tril(-1) + torch.eye(raw.shape[-1], dtype=raw.dtype, device=raw.device))
 
     def transform(self, tensor: Tensor) -> Tensor:
-        root = self.root(tensor.double())
-        return (root @ root.mT).to(tensor.dtype)
+        root = self.root(_wide(tensor))
+        return (root @ root.mT).to(tensor.dtype).to(tensor.device)
 
     def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
-        root, failed = torch.linalg.cholesky_ex(transformed_tensor.double())
+        root, failed = torch.linalg.cholesky_ex(_wide(transformed_tensor))
         lengths = root.diagonal(dim1=-2, dim2=-1)
         raw = (root / lengths.unsqueeze(-1)).diagonal_scatter(inv_softplus(lengths), dim1=-2, dim2=-1)
         scale = transformed_tensor.abs().max()
         valid = not failed.any() and (transformed_tensor - transformed_tensor.mT).abs().max() <= 1e-5 * scale
-        return raw.to(transformed_tensor.dtype) * (1 if valid else torch.nan)
+        return raw.to(transformed_tensor.dtype).to(transformed_tensor.device) * (1 if valid else torch.nan)
 
 
 class _Covariance(Hyperparameter):
@@ -43,7 +48,10 @@ class _Covariance(Hyperparameter):
         return kernel.ard_num_dims, kernel.ard_num_dims
 
     def _to_raw(self, kernel: Any, value: Value) -> Tensor | None:
-        size, given = kernel.ard_num_dims, torch.as_tensor(value, dtype=torch.float64)
+        size, given = (
+            kernel.ard_num_dims,
+            _wide(value) if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float64),
+        )
         matrix = given * torch.eye(size, device=given.device) if not given.dim() else given
         if matrix.shape[-2:] != (size, size):
             raise ValueError(f"covariance must have shape (..., {size}, {size}), not {tuple(matrix.shape)}.")
@@ -85,7 +93,7 @@ class MahalanobisKernel(FormulaKernel):
             raise ValueError(
                 "MahalanobisKernel couples its dimensions, so last_dim_is_batch (and so SKI) cannot split it."
             )
-        root = self.raw_covariance_constraint.root(self.raw_covariance.double())
+        root = self.raw_covariance_constraint.root(self.raw_covariance.to(pair.points[0].device).double())
         identity = torch.eye(self.num_dims, dtype=root.dtype, device=root.device)
         whitening = torch.linalg.solve_triangular(root, identity, upper=False).mT
         return pair.apply(RBFKernel.formula, pair.distance(features=lambda x: pair.offset(x) @ whitening))

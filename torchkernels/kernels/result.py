@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from ..operators.exact import ExactOperator, adopt
+from ..operators.exact import ExactOperator, adopt, counterpart
 
 
 class ForwardResult(LinearOperator):
@@ -50,8 +49,13 @@ class ForwardResult(LinearOperator):
         if name and len(args) == 2 and not kwargs:
             first = isinstance(args[0], cls)
             return getattr(args[not first], f"__{name}__" if first else f"__r{name}__")(args[first])
-        args, kwargs = tree_map_only(cls, lambda matrix: matrix.tensor, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return func(*_as_tensors(args), **{name: _as_tensors(value) for name, value in (kwargs or {}).items()})
+
+
+def _as_tensors(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_tensors, value))
+    return value.tensor if isinstance(value, ForwardResult) else value
 
 
 _LAZY_FUNCTIONS = {getattr(owner, name): name for owner in (torch, Tensor) for name in ("add", "mul", "matmul")}
@@ -105,4 +109,4 @@ for _name in (*_LAZY, *_LAZY_PRODUCTS):
 for _name in (*_TENSOR_OPERATORS, *_COMPARISONS):
     setattr(ForwardResult, f"__{_name}__", _on_tensor(f"__{_name}__"))
 
-adopt.register(ForwardResult, ForwardResult.evaluate_kernel)
+counterpart.register(ForwardResult, ForwardResult.evaluate_kernel)

@@ -17,6 +17,7 @@ from .. import memory
 from ..backends.elementwise import recording
 from ..backends.pairwise import exact_matmul
 from ..batching import common_shape, from_the_front, same_index, takes_all, with_batch
+from ..hardware import has_float64
 from ..solvers.covariance import Covariance, Features, KroneckerTerms
 from .solved import SolvedOperator
 
@@ -24,9 +25,20 @@ EVERYTHING = slice(None)
 _SPARSE_ENTRY_COST = 100  # A weight of an interpolation takes about as long as this many fused entries.
 
 
-@singledispatch
 def adopt(operator: Any) -> ExactOperator:
-    """The same matrix as one of ours. Stock structures that have a counterpart here register it."""
+    """The same matrix as one of ours."""
+    if isinstance(operator, ExactOperator):
+        return operator
+    if has_float64(operator.device):
+        return counterpart(operator)
+    from .hosted import hosted
+
+    return hosted(operator.device, counterpart, operator)
+
+
+@singledispatch
+def counterpart(operator: Any) -> ExactOperator:
+    """What `adopt` gives. Stock structures that have a counterpart here register it."""
     # Evaluating replaces the lazy kernels inside, whose parameters are no part of their arguments.
     return ForeignOperator(operator.evaluate_kernel())
 
@@ -409,17 +421,17 @@ def _repeated_block(factors: Sequence[LinearOperator], size: int) -> Tensor | No
     return scale * adopt(factors[1]).type(torch.float64).to_dense() if factors[1:] else scale
 
 
-@adopt.register
+@counterpart.register
 def _(operator: ExactOperator) -> ExactOperator:
     return operator
 
 
-@adopt.register
+@counterpart.register
 def _(matrix: Tensor) -> ExactOperator:
     return ForeignOperator(stock.DenseLinearOperator(matrix))
 
 
-@adopt.register(stock.DenseLinearOperator)
-@adopt.register(stock.DiagLinearOperator)
+@counterpart.register(stock.DenseLinearOperator)
+@counterpart.register(stock.DiagLinearOperator)
 def _(operator: LinearOperator) -> ExactOperator:
     return ForeignOperator(operator)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..batching import point_slice
 from ..solvers.covariance import Features
-from .exact import ExactOperator, NoisyOperator, adopt
+from .exact import ExactOperator, NoisyOperator, adopt, counterpart
 from .structured import StructuredOperator
 
 
@@ -118,11 +118,11 @@ def transposed_layout(operator: ExactOperator, width: int) -> ExactOperator:
     return adopt(operator.block(order, order))
 
 
-@adopt.register(stock.BlockInterleavedLinearOperator)
+@counterpart.register(stock.BlockInterleavedLinearOperator)
 def _(operator: Any) -> ExactOperator:
     return _interleaved(adopt(operator.base_linear_op))
 
 
-@adopt.register(stock.BlockDiagLinearOperator)
+@counterpart.register(stock.BlockDiagLinearOperator)
 def _(operator: Any) -> ExactOperator:
     return transposed_layout(_interleaved(adopt(operator.base_linear_op)), operator.num_blocks)

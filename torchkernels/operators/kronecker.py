@@ -15,7 +15,7 @@ from torch import Tensor
 from ..batching import common_shape, point_slice
 from ..solvers.covariance import Features, KroneckerTerms, widened
 from ..solvers.kronecker import kronecker_product
-from .exact import ExactOperator, ForeignOperator, adopt
+from .exact import ExactOperator, ForeignOperator, adopt, counterpart
 from .kernel import MAX_FUSED_RANK, fuse, outer_product
 from .structured import StructuredOperator
 
@@ -150,7 +150,7 @@ def as_factor(operator: Any) -> ExactOperator:
     return factor
 
 
-@adopt.register(stock.KroneckerProductLinearOperator)
+@counterpart.register(stock.KroneckerProductLinearOperator)
 def _(operator: Any) -> ExactOperator:
     first, *rest = factors = [as_factor(factor) for factor in operator.linear_ops]
     if not (isinstance(operator.linear_ops[0], stock.ConstantDiagLinearOperator) and len(rest) == 1):

@@ -7,30 +7,30 @@ from typing import Any
 import torch
 from linear_operator import operators as stock
 
-from .exact import EVERYTHING, ExactOperator, adopt
+from .exact import EVERYTHING, ExactOperator, adopt, counterpart
 
 
-@adopt.register(stock.ZeroLinearOperator)
+@counterpart.register(stock.ZeroLinearOperator)
 def _(operator: Any) -> ExactOperator:
     return adopt(torch.zeros((), dtype=operator.dtype, device=operator.device).expand(operator.shape))
 
 
-@adopt.register(stock.SumLinearOperator)
+@counterpart.register(stock.SumLinearOperator)
 def _(operator: Any) -> ExactOperator:
     return reduce(operators.add, map(adopt, operator.linear_ops))
 
 
-@adopt.register(stock.ConstantMulLinearOperator)
+@counterpart.register(stock.ConstantMulLinearOperator)
 def _(operator: Any) -> ExactOperator:
     return adopt(operator.base_linear_op).mul(operator.expanded_constant)
 
 
-@adopt.register(stock.SumBatchLinearOperator)
+@counterpart.register(stock.SumBatchLinearOperator)
 def _(operator: Any) -> ExactOperator:
     return adopt(operator.base_linear_op)._sum_batch(len(operator.batch_shape))
 
 
-@adopt.register(stock.BatchRepeatLinearOperator)
+@counterpart.register(stock.BatchRepeatLinearOperator)
 def _(operator: Any) -> ExactOperator:
     repeated = adopt(operator.base_linear_op)
     for dim, count in enumerate(operator.batch_repeat):
@@ -40,7 +40,7 @@ def _(operator: Any) -> ExactOperator:
     return adopt(repeated).expanded(operator.batch_shape)
 
 
-@adopt.register(stock.MaskedLinearOperator)
+@counterpart.register(stock.MaskedLinearOperator)
 def _(operator: Any) -> ExactOperator:
     rows = operator.row_mask.nonzero()[:, 0]
     return adopt(

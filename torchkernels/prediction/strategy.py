@@ -16,6 +16,7 @@ from ..batching import common_shape
 from ..likelihood import adopted, missing_entries
 from ..operators.eager import eager
 from ..operators.exact import ExactOperator, ForeignOperator, adopt
+from ..operators.hosted import hosted, to_host
 from ..operators.kernel import KernelOperator, outer_product
 from ..operators.posterior import Conditioning, PosteriorOperator
 from ..private import as_constants, is_symbolic
@@ -55,14 +56,17 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     _policy: str | None = None
 
     def _residuals(self) -> Tensor:
-        return (self.train_labels - self.train_prior_dist.loc).unsqueeze(-1)
+        return to_host(self.train_labels - self.train_prior_dist.loc).unsqueeze(-1)
+
+    def _covariance(self) -> ExactOperator:
+        return to_host(adopt(self.lik_train_train_covar))
 
     def _current(self) -> Observations:
         policy = gpytorch_settings.observation_nan_policy.value()
         if self.observations is None or policy != self._policy:
-            covariance = adopt(self.lik_train_train_covar)
+            covariance = self._covariance()
             with as_constants(self.train_labels, self.train_prior_dist.loc, *covariance.representation()):
-                missing = missing_entries(self.train_labels)
+                missing = missing_entries(to_host(self.train_labels))
                 if self.observations is None or not self.observations.are_of(covariance, missing):
                     self.observations = Observations(covariance, missing)
                 self.observations.set_residuals(self._residuals())
@@ -73,10 +77,16 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        prior, cross = adopt(test_test_covar), adopt(test_train_covar)
-        mean, covariance = self._by_features(prior, cross) or self._by_observations(prior, cross)
+        prior = adopt(test_test_covar)
+        mean, covariance = hosted(prior.device, self._posterior, test_mean, prior, adopt(test_train_covar))
         if gpytorch_settings.skip_posterior_variances.on():
             covariance = ZeroLinearOperator(*prior.shape, dtype=prior.dtype, device=prior.device)
+        return mean, covariance
+
+    def _posterior(
+        self, test_mean: Tensor, prior: ExactOperator, cross: ExactOperator
+    ) -> tuple[Tensor, LinearOperator]:
+        mean, covariance = self._by_features(prior, cross) or self._by_observations(prior, cross)
         return (mean.squeeze(-1) + test_mean).to(prior.dtype), covariance
 
     def _by_features(self, prior: ExactOperator, cross: ExactOperator) -> tuple[Tensor, LinearOperator] | None:
@@ -87,14 +97,14 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         if features.scales.shape[-1] != posterior.weights.shape[-2] or cross.features() is None:
             return None
         if tracks_training_data():
-            solver = choose(adopt(self.lik_train_train_covar), Purpose.SOLVING, observations.missing)
+            solver = choose(self._covariance(), Purpose.SOLVING, observations.missing)
             posterior = solver.feature_posterior(self._residuals()) or posterior
         left, right = features.rows @ posterior.left, features.columns @ posterior.right
         return features.rows @ posterior.weights, outer_product(left, right, prior.dtype)
 
     def _by_observations(self, prior: ExactOperator, cross: ExactOperator) -> tuple[Tensor, LinearOperator]:
         observations, goal = self._current(), Goal.for_solve(prior.dtype)
-        tracked = adopt(self.lik_train_train_covar) if tracks_training_data() else None
+        tracked = self._covariance() if tracks_training_data() else None
         if tracked is None:
             weights = observations.weights(goal)
         else:

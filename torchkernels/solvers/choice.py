@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import memory
 from ..private import is_symbolic
 from .batches import Members
-from .cholesky import Cholesky
+from .cholesky import Cholesky, safe_dtype
 from .costs import costs
 from .covariance import Covariance, KroneckerTerms
 from .handover import Handover
@@ -76,7 +76,7 @@ def _low_rank(covariance: Covariance, noise: Tensor) -> LowRank | None:
     return LowRank(features, noise) if symmetric and (is_symbolic() or (noise > 0).all()) else None
 
 
-def _wants_cholesky(covariance: Covariance, purpose: Purpose) -> bool | None:
+def _wants_cholesky(covariance: Covariance, dtype: torch.dtype, purpose: Purpose) -> bool | None:
     """What GPyTorch's settings and the size alone decide. None leaves it to the rate of convergence."""
     size, asked, training = covariance.size(-1), linear_settings.max_cholesky_size.value(), purpose is Purpose.TRAINING
     iteration = linear_settings.fast_computations.log_prob if training else linear_settings.fast_computations.solves
@@ -85,7 +85,7 @@ def _wants_cholesky(covariance: Covariance, purpose: Purpose) -> bool | None:
     if asked < _STOCK_CHOLESKY_SIZE:
         return False
     # Solving takes a third of a training step's work, and its factor is then used many times.
-    return True if size <= costs(covariance.device).direct_size * (1 if training else 2) else None
+    return True if size <= costs(covariance.device).direct_size_in(dtype) * (1 if training else 2) else None
 
 
 def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int = 1) -> Solver:
@@ -97,7 +97,10 @@ def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int 
     if not covariance.can_iterate() or is_symbolic() or not covariance.shape.numel():
         return Cholesky(covariance, noise)
 
-    wanted, training = _wants_cholesky(covariance, purpose), purpose is Purpose.TRAINING
+    cost, size, training = costs(covariance.device), covariance.size(-1), purpose is Purpose.TRAINING
+    # Finding out whether float32 will do reads the device, which pays only where float64 is slow.
+    dtype = safe_dtype(covariance, noise) if training and cost.float64 > 2 else torch.float64
+    wanted = _wants_cholesky(covariance, dtype, purpose)
     all_fit = _fits(covariance, purpose.value * peers)
     # A training step can factorise one part at a time, and again in its backward pass.
     fits = all_fit or (training and _fits(covariance, purpose.value))
@@ -114,6 +117,5 @@ def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int 
             lambda part: _choose(purpose, covariance[part], noise[part], peers * len(parts)),
             keep=not training,
         )
-    cost, size = costs(covariance.device), covariance.size(-1)
-    seconds = cost.training_seconds(size) if training else cost.cholesky_seconds(size)
+    seconds = cost.training_seconds(size, dtype) if training else cost.cholesky_seconds(size)
     return Handover(Iterative(covariance, noise, seconds if wanted is None and fits else math.inf), cholesky)

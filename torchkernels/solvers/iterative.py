@@ -48,7 +48,6 @@ _MAX_EXPECTED_PROBES = 256  # Beyond this many, the probes' own spread is asked 
 _MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
 _MAX_ENERGY = LOSS_ROUNDING * 2 / TRAINING_TOLERANCE**2  # Per point. Beyond it, the loss needs a tighter solve.
 _DEFAULT_ITERATIONS = 1000  # GPyTorch's `max_cg_iterations`.
-_CHECK_ITERATIONS = 3  # A float64 product takes about as long as this many.
 _SUSPECT_ITERATIONS = 120  # Neighbours that need more, as for a sum over axes, may do more harm than good.
 _MISJUDGEMENT = 2  # The factor by which the estimates of time may be off.
 _NEGLIGIBLE = 1e-250  # Columns whose squares are smaller count as 0: their errors would underflow.
@@ -134,9 +133,13 @@ class Iterative(Solver):
         rank = len(self.preconditioner.factor)
         return self.cost.iteration_seconds(self.covariance, rank, columns)
 
+    def _check_iterations(self) -> float:
+        """How many iterations take as long as the check in float64."""
+        return 1 + (self.cost.float64 if self.covariance.dtype == torch.float32 else 1)
+
     def _seconds(self, columns: float) -> float:
         """The expected time of a solve, with its check in float64."""
-        return (self.preconditioner.outlook.iterations + _CHECK_ITERATIONS) * self._iteration_seconds(columns)
+        return (self.preconditioner.outlook.iterations + self._check_iterations()) * self._iteration_seconds(columns)
 
     def _time_left(self, columns: float) -> float:
         """What solving for `columns` by Cholesky would take, less the time already spent on iterating."""
@@ -180,7 +183,7 @@ class Iterative(Solver):
                 f"Conjugate gradients did not converge in {cap} iterations on {self.size:,} points. Raise "
                 "gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the noise's lower bound."
             ) from None
-        self.allowance -= (len(found.steps) + _CHECK_ITERATIONS) * each
+        self.allowance -= (len(found.steps) + self._check_iterations()) * each
         self.slack = max(self.slack, found.longest_step)
         return found._replace(vectors=found.vectors.mul_(squares.sqrt()))
 

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import pickle
+import sys
 from collections.abc import Callable
 from functools import cache
 
@@ -12,9 +13,11 @@ from numba.core.codegen import JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from ..cache import cached
+from ..compiled import CompilerFailure
 from .loops import Variant, emit
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # ctypes releases the GIL during a call.
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # ctypes releases the GIL during a call.
+_RUN_TIME_OPTIONS = ("THREAD", "CACHE", "CUDA")
 
 
 @cache
@@ -31,14 +34,37 @@ def register_shape() -> tuple[int, int]:
 
 
 @cache
-def compiled(variant: Variant) -> Callable[[int, int, int, int], None]:
-    with global_compiler_lock:
-        return _SIGNATURE(_address(str(emit(variant))))
+def _attempt(variant: Variant) -> Callable[[int], None] | CompilerFailure:
+    try:
+        with global_compiler_lock:
+            return _SIGNATURE(_address(str(emit(variant))))
+    except Exception as failure:
+        return CompilerFailure.of(failure)
+
+
+def compiled(variant: Variant) -> Callable[[int], None]:
+    found = _attempt(variant)
+    if isinstance(found, CompilerFailure):
+        raise CompilerFailure(*found.args)
+    return found
+
+
+def _compiler() -> tuple[object, ...]:
+    """Everything besides the source that may change the code."""
+    options = [
+        (name, repr(value))
+        for name, value in sorted(vars(numba.config).items())
+        if name.isupper()
+        and isinstance(value, int | str | None)
+        and not any(word in name for word in _RUN_TIME_OPTIONS)
+    ]
+    versions = numba.__version__, llvmlite.__version__, llvmlite.binding.llvm_version_info, sys.version_info[:2]
+    return _codegen().magic_tuple(), versions, options
 
 
 @cache
 def _address(source: str) -> int:
-    key = repr((source, _codegen().magic_tuple(), numba.__version__, llvmlite.__version__))
+    key = repr((source, _compiler()))
     # Libraries share one execution engine, so each needs a symbol of its own.
     name = f"tiles_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 

@@ -1,6 +1,5 @@
 """Runs the CPU's tile loops on torch's number of threads."""
 
-from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -8,19 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import TILE, CompiledTiles, Cotangent, LowRank, Runs, ceil_div
+from ..compiled import CompiledTiles
+from ..interface import TILE, Cotangent, LowRank, Runs, ceil_div
 from .jit import compiled, register_shape
-from .loops import Variant
+from .loops import Team, Variant
 from .threads import run_together
 
 # Work is counted in pairs times (axes + right-hand columns + the profile's cost).
 _PROFILE_COST = 16
 _ROW_COST = 16  # In pairs: moving a row into the lanes and out, or leaving most of a register empty.
 _WORK_PER_THREAD = 2**22  # Less does not repay waking a thread.
-_WORK_PER_CALL = 2**31  # Python gets control back this often, so that Ctrl-C is prompt.
+_WORK_PER_CALL = 2**31  # For each thread. Python gets control back this often, so that Ctrl-C is prompt.
 _MIN_HALVED_WORK = 2**25  # Less does not repay a second call.
 _DENSE_COLUMNS = 4 * TILE
-_MIN_ITEMS = 64
+_TURNS_PER_THREAD = 16  # Threads take work in this many portions, which evens out skipped tiles.
+_LINE = 64  # Bytes in a cache line, and in the widest vector.
+_MIN_ITEMS = 256  # Enough to keep 64 threads evenly busy.
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -29,14 +31,16 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class NumbaTiles(CompiledTiles):
+    name = "numba"
+
     def _product(self, rhs: Tensor) -> Tensor:
         return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
 
-    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         batch, n, _ = self.shape
         plain = wants_rows or self.runs is not None or not isinstance(cotangent, LowRank) or self.transposed is not self
         if plain or n < 4 * TILE or batch * n * n * (self.formula.num_axes + _PROFILE_COST) < _MIN_HALVED_WORK:
-            return super().gradient(cotangent, wants_rows)
+            return super()._gradient(cotangent, wants_rows)
         # The parameters take the same gradient from a pair and its mirror image, so half of the tiles will do.
         edges = torch.arange(0, n + TILE, TILE, device="cpu").clamp_max(n)
         groups = torch.arange(len(edges), device="cpu")
@@ -44,7 +48,7 @@ class NumbaTiles(CompiledTiles):
             replace(self, runs=Runs(groups, torch.stack(bounds, 1)))
             for bounds in ([edges[:-1], edges[1:]], [edges[1:], torch.full_like(edges[1:], n)])
         )
-        return diagonal.gradient(cotangent, False)[0] + upper.gradient(cotangent.plus_transpose(), False)[0], None
+        return diagonal._gradient(cotangent, False)[0] + upper._gradient(cotangent.plus_transpose(), False)[0], None
 
     def _row_gradients(self, cotangent: Cotangent, wants_rows: bool) -> Tensor:
         arguments: dict[str, Any]
@@ -93,17 +97,12 @@ class NumbaTiles(CompiledTiles):
         items = batch * splits * ceil_div(n, variant.lanes)
         work = batch * max(n, _ROW_COST) * (m + _ROW_COST) * (self.formula.num_axes + width + _PROFILE_COST)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD, items))
-        step = ceil_div(items, max(work // _WORK_PER_CALL, 1 if threads == 1 else 8 * threads))
-        starts = iter(range(0, items, step))
-
-        def work_through(tensors: dict[str, Any] = given) -> None:
-            # `tensors` keeps the operands alive for as long as any thread runs.
-            scratch = np.empty(variant.scratch_vectors(width) * variant.lanes * variant.dtype.itemsize + 64, np.uint8)
-            addresses = arguments.ctypes.data, ceil_div(scratch.ctypes.data, 64) * 64
-            try:
-                for first in starts:
-                    function(*addresses, first, min(first + step, items))
-            finally:
-                deque(starts, maxlen=0)  # After Ctrl-C, this stops the other threads too.
-
-        run_together(work_through, threads)
+        per_call = ceil_div(items, max(1, work // (_WORK_PER_CALL * threads)))
+        scratch_bytes = ceil_div(variant.scratch_vectors(width) * variant.lanes * variant.dtype.itemsize, _LINE) * _LINE
+        scratch = np.empty(threads * scratch_bytes + _LINE, np.uint8)
+        addresses = arguments.ctypes.data, ceil_div(scratch.ctypes.data, _LINE) * _LINE
+        for first in range(0, items, per_call):
+            last = min(first + per_call, items)
+            step = ceil_div(last - first, _TURNS_PER_THREAD * threads)
+            team = np.array(Team(*addresses, scratch_bytes, threads, 0, first, last, step), np.int64)
+            run_together(function, team.ctypes.data, threads)

@@ -15,7 +15,7 @@ from llvmlite import ir
 from ...formula.graph import WEIGHT, Expr, X, Y, factors, node, ordered, square
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
-from .vectors import INDEX, Index, Value, Vectors
+from .vectors import INDEX, Index, Value, Vectors, raw
 
 _POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "offsets", "bounds")
 _ARGUMENTS = ("parameters", "rows", "columns", "out", "offsets", "bounds", "n", "m", "splits", "sparse")
@@ -61,17 +61,45 @@ class Variant(NamedTuple):
         return self.formula.num_axes + (2 * len(self.terms) + 1) * self.chunk + width + self.num_sums
 
 
+class Team(NamedTuple):
+    """What the threads of one call share. An item is a block of rows and its columns."""
+
+    arguments: int
+    scratch: int
+    scratch_bytes: int
+    seats: int
+    seats_taken: int
+    next_item: int
+    last_item: int
+    step: int
+
+
 def emit(variant: Variant) -> ir.Module:
-    """A module with `tiles(arguments, scratch, first_item, last_item)`. An item is a block of rows and its columns."""
+    """A module with `tiles(team)`, which any number of threads may call at once. None of them needs Python."""
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INDEX.as_pointer(), INDEX, INDEX, INDEX]), "tiles")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INDEX.as_pointer()]), "tiles")
     builder = ir.IRBuilder(function.append_basic_block())
     fused = not variant.task.endswith("gradient") or variant.formula.gradient.may_fuse_rounding
     code = Vectors(builder, variant.dtype, variant.lanes, variant.register_lanes, fused)
-    arguments, scratch, first, last = function.args
-    with code.loop(Index(builder, first), Index(builder, last)) as item:
-        block = _Block(variant, code, arguments, builder.inttoptr(scratch, code.scalar.as_pointer()), item)
-        {"matmul": block.matmul, "dense": block.dense}.get(variant.task, block.gradient)()
+
+    def field(name: str) -> Index:
+        return code.read_index(function.args[0], Team._fields.index(name))
+
+    def take(name: str, count: Index | int) -> Index:
+        place = code.at(function.args[0], Team._fields.index(name))
+        return Index(builder, builder.atomic_rmw("add", place, raw(count), "monotonic"))
+
+    seat, last, step = take("seats_taken", 1), field("last_item"), field("step")
+    with builder.if_then(seat.is_below(field("seats"))):
+        arguments = builder.inttoptr(field("arguments").value, INDEX.as_pointer())
+        scratch = builder.inttoptr((field("scratch") + seat * field("scratch_bytes")).value, code.scalar.as_pointer())
+        with code.loop(0, last):
+            first = take("next_item", step)
+            with builder.if_then(builder.not_(first.is_below(last))):
+                builder.ret_void()
+            with code.loop(first, (first + step).at_most(last)) as item:
+                block = _Block(variant, code, arguments, scratch, item)
+                {"matmul": block.matmul, "dense": block.dense}.get(variant.task, block.gradient)()
     builder.ret_void()
     return module
 

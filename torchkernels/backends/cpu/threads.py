@@ -1,19 +1,15 @@
-"""Runs one function on several threads at once."""
+"""Runs one compiled function on several threads at once."""
 
 import ctypes
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from typing import Any
 
 import torch
 
+from ...private import openmp_parallel
 from . import IMPORTED_IN
-
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# torch's OpenMP threads spin for milliseconds after each of its operations. Beside them, threads of our own would get
-# half the processor, so we borrow them where torch's build allows it.
-_start_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 @cache
@@ -21,23 +17,27 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "torchkernels")
 
 
-def run_together(work: Callable[[], None], threads: int) -> None:
-    """Returns once every thread has finished, and then raises what any of them raised."""
-    failures: list[BaseException] = []
+def run_together(function: Any, argument: int, threads: int) -> None:
+    """Calls `function(argument)` on at least this many threads, and returns when all have finished."""
+    # torch's OpenMP threads spin for milliseconds after each of its operations. Beside them, threads of our own would
+    # get half the processor, so we borrow them. A forked child has none of them, and would wait for ever.
+    start_team = openmp_parallel() if threads > 1 and os.getpid() == IMPORTED_IN else None
+    if start_team:
+        # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+        start_team(function, ctypes.c_void_p(argument), torch.get_num_threads(), 0)
+        return
+    helpers = [_pool(os.getpid()).submit(function, argument) for _ in range(threads - 1)]
+    try:
+        function(argument)
+    finally:
+        # Also after Ctrl-C, since they still read the caller's memory.
+        _finish(helpers)
 
-    def task(_: object = None) -> None:
-        try:
-            work()
-        except BaseException as failure:
-            failures.append(failure)
 
-    # A forked child has none of its parent's threads, and OpenMP would wait for them for ever.
-    if threads > 1 and _start_team and os.getpid() == IMPORTED_IN:
-        _start_team(_Task(task), None, threads, 0)
-    else:
-        helpers = [_pool(os.getpid()).submit(task) for _ in range(threads - 1)]
-        task()
+def _finish(helpers: list[Any]) -> None:
+    try:
         if helpers:
             wait(helpers)
-    if failures:
-        raise failures[0]
+    except KeyboardInterrupt:
+        _finish(helpers)
+        raise

@@ -49,9 +49,11 @@ class Index:
     def equals(self, other: "Index | int") -> Value:
         return self.builder.icmp_signed("==", self.value, raw(other))
 
+    def is_below(self, other: "Index | int") -> Value:
+        return self.builder.icmp_signed("<", self.value, raw(other))
+
     def at_most(self, other: "Index | int") -> "Index":
-        smaller = self.builder.icmp_signed("<", self.value, raw(other))
-        return Index(self.builder, self.builder.select(smaller, self.value, raw(other)))
+        return Index(self.builder, self.builder.select(self.is_below(other), self.value, raw(other)))
 
 
 def raw(index: Index | int) -> Value:

@@ -1,15 +1,17 @@
 # mypy: disable-error-code="no-untyped-def"
 """What generated kernels call. Triton gives annotations a meaning, so most arguments have none."""
 
+import torch
 import triton
 import triton.language as tl
 
-INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+PORTABLE = tl.constexpr(bool(triton.knobs.runtime.interpret) or torch.version.hip is not None)
+"""The interpreter and ROCm take no PTX."""
 
 
 @triton.jit
 def log2(x):
-    if INTERPRETED or x.dtype != tl.float32:
+    if PORTABLE or x.dtype != tl.float32:
         return tl.log2(x)
     else:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -17,7 +19,7 @@ def log2(x):
 
 @triton.jit
 def divide(x, y):
-    if INTERPRETED or y.dtype != tl.float32:
+    if PORTABLE or y.dtype != tl.float32:
         return x / y
     else:
         return x * tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [y], tl.float32, True, 1)
@@ -29,7 +31,7 @@ def sqrt(x):
     if x.dtype == tl.float32:
         return tl.sqrt(x)
     else:
-        if INTERPRETED:
+        if PORTABLE:
             estimate = ((1 / tl.sqrt(x)).to(tl.int64, bitcast=True) >> 32 << 32).to(tl.float64, bitcast=True)
         else:
             estimate = tl.inline_asm_elementwise("rsqrt.approx.ftz.f64 $0, $1;", "=d,d", [x], tl.float64, True, 1)
@@ -60,7 +62,7 @@ def small_integer(x):
 @triton.jit
 def gather(pointers):
     """A load that leaves its tile in registers: tl.load would rearrange it through shared memory."""
-    if INTERPRETED:
+    if PORTABLE:
         return tl.load(pointers)
     elif pointers.dtype.element_ty == tl.float32:
         return tl.inline_asm_elementwise(
@@ -75,7 +77,7 @@ def gather(pointers):
 @triton.jit
 def laid_out_like(x, anchor):
     """x, in the tensor cores' register layout that `anchor` has. Triton would otherwise pick a slow one."""
-    if INTERPRETED:
+    if PORTABLE:
         return x
     elif x.dtype == tl.float32:
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f,f", [x, anchor], tl.float32, True, 1)
@@ -86,7 +88,7 @@ def laid_out_like(x, anchor):
 @triton.jit
 def computed_once(x):
     """x, behind a fence: Triton would otherwise evaluate the whole formula again for each product that uses it."""
-    if INTERPRETED:
+    if PORTABLE:
         return x
     elif x.dtype == tl.float16:
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float16, False, 2)

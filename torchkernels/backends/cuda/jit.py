@@ -5,23 +5,31 @@ import linecache
 from functools import cache
 from typing import Any
 
+import torch
 import triton
 
+from ...hardware import GPU
+from ..compiled import CompilerFailure
 from . import device
 from .cache import with_working_cache
-from .source import Variant, write
+from .source import Variant, signature, write
 
-_stages_that_fit: dict[Variant, int] = {}
+_REGISTERS = 255  # The most that a thread can have.
+_failures: dict[tuple[GPU, Variant], CompilerFailure] = {}
 
 
 @cache
 def kernel(variant: Variant) -> Any:
-    return _define(write(variant))
+    source = write(variant)
+    try:
+        return _define(source)
+    except Exception as failure:
+        raise CompilerFailure.of(failure) from failure
 
 
 @cache
 def argument_names(variant: Variant) -> list[str]:
-    return _define(write(variant)).arg_names
+    return signature(write(variant))
 
 
 @cache
@@ -35,14 +43,35 @@ def _define(source: str) -> Any:
     return scope["tiles"]
 
 
-def launch(variant: Variant, programs: int, arguments: list[Any], **options: Any) -> None:
-    """Shortens the pipeline of loads where a GPU has too little shared memory for it."""
-    options |= {"num_warps": variant.shape.warps, "num_stages": _stages_that_fit.get(variant, variant.shape.stages)}
+class DoesNotFit(CompilerFailure):
+    """The device has too little shared memory, or too few registers."""
+
+
+def require_viable(gpu: GPU, variant: Variant) -> None:
+    """Raises what launching it has raised before."""
+    if (failure := _failures.get((gpu, variant))) is not None:
+        raise type(failure)(*failure.args)
+
+
+def launch(gpu: GPU, variant: Variant, programs: int, arguments: list[Any], **options: Any) -> None:
+    require_viable(gpu, variant)
+    options |= {"num_warps": variant.shape.warps, "num_stages": variant.shape.stages}
+    if not (gpu.has_tensor_cores or gpu.is_rocm):
+        # Left to itself, the assembler spills a few values to fit one more warp.
+        options["maxnreg"] = _REGISTERS
     try:
-        with_working_cache(lambda: kernel(variant)[(programs,)](*arguments, **options))
-    except triton.OutOfResources:
-        # With one stage, a gradient kernel from Triton 3.6 made an illegal memory access.
-        if options["num_stages"] <= 2:
-            raise
-        _stages_that_fit[variant] = options["num_stages"] - 1
-        launch(variant, programs, arguments, **options)
+        run(kernel(variant), programs, *arguments, **options)
+    except CompilerFailure as failure:
+        _failures[gpu, variant] = type(failure)(*failure.args)
+        raise
+
+
+def run(function: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    try:
+        with_working_cache(lambda: function[(programs,)](*arguments, **options))
+    except triton.OutOfResources as failure:
+        raise DoesNotFit.of(failure) from None
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as failure:
+        raise CompilerFailure.of(failure) from failure

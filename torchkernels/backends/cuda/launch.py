@@ -1,22 +1,23 @@
-"""Prepares operands for the Triton tile loops, and chooses their shapes."""
+"""Prepares operands for the Triton tile loops, and runs them by the first plan that works."""
 
-import contextlib
-from collections.abc import Iterator
-from functools import cache, cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ...formula.terms import Formula, Term
-from ..interface import TILE, CompiledTiles, Cotangent, LowRank, ceil_div
+from ... import hardware
+from ...formula.terms import Term
+from ..compiled import CompiledTiles, CompilerFailure, warn_once
+from ..interface import TILE, Cotangent, LowRank, ceil_div
 from ..pairwise import centred
 from ..spatial import largest_value
 from . import operands
-from .jit import argument_names, launch
-from .operands import PADDING, Distances, Factors, pad_rows, padded
-from .source import Shape, TensorCoreTerm, Variant, moment_width
+from .jit import DoesNotFit, argument_names, launch, require_viable
+from .operands import Distances, Factors, pad_rows, padded
+from .plans import MIRRORED_SHAPE, Plan, least_shared_memory, plans, tile_shape
+from .source import PADDING, TensorCoreTerm, Variant, moment_width
 
 MIN_TENSOR_CORE_AXES = 5
 """Under this many axes, tensor cores serve only products with several columns that need no guard."""
@@ -25,7 +26,7 @@ MIN_TENSOR_CORE_WORK = 2**31
 _MIN_DENSE_TENSOR_CORE_AXES = 17  # With fewer, writing the matrix is the bottleneck.
 _MAX_CANCELLATION = {torch.float32: 100, torch.float64: 1e4}
 MIN_MIRRORED_POINTS = 16384
-_MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
+_MIN_LOOPED_AXES = 128
 _WARPS_PER_PROCESSOR = 256
 _MAX_SUMMED_TILES = 4096
 _MAX_PARTIAL_SUMS = 2**25
@@ -39,57 +40,55 @@ class _TermOperands(NamedTuple):
     """The points, in the coordinates in which gradients are summed."""
 
 
-@cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
-@cache
-def _is_heavy(formula: Formula) -> bool:
-    return len(formula.terms) > 2 or formula.has_tables
-
-
-def _tile_shape(task: str, dtype: torch.dtype, n: int, width: int, depth: int, sparse: bool, heavy: bool) -> Shape:
-    """As timed on an H100. `depth` counts the tensor cores' columns, and `heavy` formulas need many registers."""
-    narrow = dtype == torch.float64 or heavy
-    if n <= 16:
-        return Shape(16, 32 if narrow else 64, 2)
-    if depth and task == "matmul" and not (narrow or sparse) and width <= 64:
-        if depth > 128:
-            return Shape(128, 128 if depth > 256 else 64, 8)
-        if width != 16:
-            return Shape(64, 128, 4, 2) if width == 1 else Shape(128, 64, 4, 2)
-    if depth or width > 1 or task == "low_rank_gradient":
-        return Shape(64, 32 if narrow else 64, 4)
-    return Shape(TILE if sparse or narrow or n <= TILE else 128, 8, 1, rows_last=True)
-
-
 class TritonTiles(CompiledTiles):
+    name = "triton"
+
+    @cached_property
+    def _gpu(self) -> hardware.GPU:
+        return hardware.gpu(self.rows.device)
+
+    def _planned(self, attempt: Callable[[Plan], Tensor]) -> Tensor:
+        """By the first plan that fits the device and compiles."""
+        *ambitious, last = plans(self._gpu)
+        with torch.cuda.device_of(self.rows), torch.autocast(self.rows.device.type, enabled=False):
+            for plan in ambitious:
+                try:
+                    return attempt(plan)
+                except DoesNotFit:
+                    continue
+                except CompilerFailure as failure:
+                    # Smaller tiles would meet the same fault, and each takes seconds to compile.
+                    cause = str(failure)
+                result = attempt(last)
+                warn_once(self.name, "tile loops without tensor cores", cause)
+                return result
+            return attempt(last)
+
     def _product(self, rhs: Tensor) -> Tensor:
-        with self._on_device():
-            return self._times_vector(rhs) if rhs.shape[-1] == 1 else self._times_matrix(rhs)
+        return self._planned(partial(self._times_vector if rhs.shape[-1] == 1 else self._times_matrix, rhs))
 
-    def _times_matrix(self, rhs: Tensor) -> Tensor:
+    def _times_matrix(self, rhs: Tensor, plan: Plan) -> Tensor:
         columns = rhs.shape[-1]
-        width = min(512 // rhs.dtype.itemsize, max(16, 1 << (columns - 1).bit_length()))
+        width = plan.width(columns, rhs.dtype)
         # With many axes, adding to memory costs less than computing the distances again for each block of columns.
-        looped = columns > width and self.formula.num_axes > 128
-        variant, packed = self._variant("matmul", width=width, looped_width=looped), operands.pack(rhs, width)
+        looped = plan.uses_dot and columns > width and self.formula.num_axes > _MIN_LOOPED_AXES
+        variant = self._variant(plan, "matmul", width=width, looped_width=looped)
+        if plan.uses_dot:
+            arguments = dict(zip(("right", "largest"), operands.pack(rhs, width), strict=True))
+        else:
+            arguments = {"right": operands.by_column(rhs, width)}
         blocks = 1 if looped else ceil_div(columns, width)
-        return self._row_sums(
-            variant, (self.shape[1], columns), blocks, right=packed.blocks, largest=packed.largest, width=columns
-        )
+        return self._row_sums(variant, (self.shape[1], columns), blocks, width=columns, **arguments)
 
-    def _times_vector(self, rhs: Tensor) -> Tensor:
-        _, n, m = self.shape
-        variant, right = self._variant("matmul", width=1), pad(rhs[..., 0], (0, padded(m) - m)).contiguous()
-        symmetric = self.rows is self.columns and self.formula.decays and self.runs is None
+    def _times_vector(self, rhs: Tensor, plan: Plan) -> Tensor:
+        n, variant, right = self.shape[1], self._variant(plan, "matmul", width=1), operands.by_column(rhs)[:, 0]
+        symmetric = self.rows is self.columns and self.formula.decays and self.runs is None and plan == Plan()
         if not (symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS):
             return self._row_sums(variant, (n, 1), right=right, width=1)
         # The unit of the fixed-point sums, none of which can exceed k(0) · Σ|right|.
         units = torch.linalg.vector_norm(right, 1, 1, dtype=torch.float64) * self._unit_peaks
         mirror = torch.zeros_like(right, dtype=torch.int64)
-        shape = _MIRRORED_SHAPE if self.formula.num_axes < MIN_TENSOR_CORE_AXES else variant.shape
+        shape = MIRRORED_SHAPE if self.formula.num_axes < MIN_TENSOR_CORE_AXES else variant.shape
         variant = variant._replace(mirrored=True, shape=shape)
         upper = self._row_sums(variant, (n, 1), right=right, width=1, mirror=mirror, units=units)
         return upper.add_(mirror[:, :n, None] * units[:, None, None])
@@ -105,15 +104,20 @@ class TritonTiles(CompiledTiles):
     def _transposed_dense(self) -> Tensor:
         batch, n, m = self.shape
         out = self.rows.new_empty(batch, m, n)
-        with self._on_device():
-            variant = self._variant("dense")
+
+        def attempt(plan: Plan) -> Tensor:
+            variant = self._variant(plan, "dense")
             self._run(variant, max(self._splits(variant, 1, m), ceil_div(m, 4 * TILE)), out=out)
-        return out
+            return out
+
+        return self._planned(attempt)
 
     def _row_gradients(self, cotangent: Cotangent, wants_rows: bool) -> Tensor:
-        with self._on_device():
-            sums = self._gradient(cotangent, wants_rows, moments=True)
-            return self._gradient(cotangent, wants_rows, moments=False) if sums is None else sums
+        def attempt(plan: Plan) -> Tensor:
+            sums = self._sums(plan, cotangent, wants_rows, moments=True)
+            return self._sums(plan, cotangent, wants_rows, moments=False) if sums is None else sums
+
+        return self._planned(attempt)
 
     def _row_sums(self, variant: Variant, shape: tuple[int, int], blocks: int = 1, **arguments: Any) -> Tensor:
         splits = self._splits(variant, blocks, _MAX_PARTIAL_SUMS // (self.shape[0] * shape[0] * shape[1]))
@@ -124,23 +128,22 @@ class TritonTiles(CompiledTiles):
         self._run(variant, splits, blocks, out=out, **arguments)
         return out.sum(1) if out.shape[1] > 1 else out.squeeze(1)
 
-    @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
-        with torch.cuda.device_of(self.rows), torch.autocast(self.rows.device.type, enabled=False):
-            yield
-
-    def _gradient(self, cotangent: Cotangent, wants_rows: bool, moments: bool) -> Any:
+    def _sums(self, plan: Plan, cotangent: Cotangent, wants_rows: bool, moments: bool) -> Any:
         """None if summing through moments cancelled too many digits."""
         _, n, m = self.shape
         arguments: dict[str, Any]
-        if isinstance(cotangent, LowRank):
+        if isinstance(cotangent, LowRank) and not plan.uses_dot:
+            variant = self._variant(plan, "low_rank_gradient", wants_rows=wants_rows)
+            left, right = map(operands.by_column, cotangent)
+            arguments = {"left": left, "right": right, "width": left.shape[1]}
+        elif isinstance(cotangent, LowRank):
             left, right, units, chunks, depth = operands.inner_products(*cotangent)
             right[:, m:] = 0
-            variant = self._variant("low_rank_gradient", moments, wants_rows=wants_rows, cotangent_chunks=chunks)
+            variant = self._variant(plan, "low_rank_gradient", moments, wants_rows=wants_rows, cotangent_chunks=chunks)
             arguments = {"left": left, "right": right, "units": units, "depth": depth // 16, "used": depth}
         else:
             task = "symmetrised_gradient" if cotangent.symmetrised else "stored_gradient"
-            variant = self._variant(task, moments, wants_rows=wants_rows)
+            variant = self._variant(plan, task, moments, wants_rows=wants_rows)
             arguments = dict(
                 zip(("batch_stride", "row_stride", "column_stride"), cotangent.matrix.stride(), strict=True)
             )
@@ -211,14 +214,14 @@ class TritonTiles(CompiledTiles):
                 self._operands_by_term[index] = distances and _TermOperands(distances.factors, distances, x, y)
         return self._operands_by_term[index]
 
-    def _variant(self, task: Any, moments: bool = False, **options: Any) -> Variant:
+    def _variant(self, plan: Plan, task: Any, moments: bool = False, **options: Any) -> Variant:
         batch, n, m = self.shape
         chosen = []
         summed = {through.term for through in self.formula.gradient.passing(options["wants_rows"])} if moments else ()
         relaxed = task == "matmul" and self.formula.smooth
         fewest_axes = MIN_TENSOR_CORE_AXES if task in ("matmul", "low_rank_gradient") else _MIN_DENSE_TENSOR_CORE_AXES
         plain = relaxed and options["width"] > 1 and self.runs is None and len(self.formula.terms) == 1
-        for index, term in enumerate(self.formula.terms):
+        for index, term in enumerate(self.formula.terms if plan.terms_on_tensor_cores else ()):
             wide = term.size >= fewest_axes
             worthwhile = (wide or (plain and term.size > 1)) and batch * n * m * term.size >= MIN_TENSOR_CORE_WORK
             found = self._operands(index) if worthwhile and (term.is_euclidean or term.is_dot) else None
@@ -230,21 +233,17 @@ class TritonTiles(CompiledTiles):
                 chosen.append(
                     TensorCoreTerm(index, found.factors.chunks, found.factors.left.shape[-1], guarded, columns)
                 )
-        shape = _tile_shape(
-            task,
-            self.rows.dtype,
-            n,
-            options.get("width", 0),
-            sum(term.depth for term in chosen),
-            self.runs is not None,
-            _is_heavy(self.formula),
-        )
-        return Variant(self.formula, task, self.rows.dtype, shape, tuple(chosen), **options)
+        variant = Variant(self.formula, task, self.rows.dtype, MIRRORED_SHAPE, tuple(chosen), **options)
+        variant = variant._replace(shape=tile_shape(plan, variant, n, self.runs is not None))
+        if least_shared_memory(variant) > self._gpu.shared_memory:
+            raise DoesNotFit("its operands exceed the shared memory")
+        require_viable(self._gpu, variant)
+        return variant
 
     def _splits(self, variant: Variant, blocks: int, affordable: int) -> int:
         batch, n, m = self.shape
         warps = batch * blocks * ceil_div(n, variant.shape.rows) * variant.shape.warps
-        wanted = ceil_div(_WARPS_PER_PROCESSOR * _processors(self.rows.device), warps)
+        wanted = ceil_div(_WARPS_PER_PROCESSOR * self._gpu.processors, warps)
         # Long sums are split as well, which limits their rounding.
         return max(ceil_div(m, _MAX_SUMMED_TILES * variant.shape.columns), min(wanted, m // (2 * TILE), affordable))
 
@@ -268,4 +267,10 @@ class TritonTiles(CompiledTiles):
                 given[f"cuts{index}"] = distances.cuts
         arguments = [given[name] for name in argument_names(variant)]
         fused = not variant.task.endswith("gradient") or self.formula.gradient.may_fuse_rounding
-        launch(variant, batch * splits * blocks * ceil_div(n, variant.shape.rows), arguments, enable_fp_fusion=fused)
+        launch(
+            self._gpu,
+            variant,
+            batch * splits * blocks * ceil_div(n, variant.shape.rows),
+            arguments,
+            enable_fp_fusion=fused,
+        )

@@ -9,11 +9,9 @@ from torch.nn.functional import pad
 
 from ..interface import ceil_div
 from . import conversions
-from .cache import with_working_cache
+from .jit import run
+from .source import LOOP_CHUNK, PADDING
 
-PADDING = 256
-"""Operands have a multiple of this many rows, so that tile loops load them without masks."""
-LOOP_CHUNK = 64
 _MAX_UNROLLED = 192
 _GRID = 2000  # float16 holds integers to 2048, and float32 the squared distances between such points.
 _MAX_COARSE_RADIUS = 2  # Within it, one float16 digit of fraction loses about as much as float32 arithmetic would.
@@ -60,6 +58,12 @@ def pad_rows(tensor: Tensor) -> Tensor:
     return torch.cat([tensor, tensor[:, -1:].expand(batch, padded(size) - size, width)], 1)
 
 
+def by_column(vectors: Tensor, multiple: int = 1) -> Tensor:
+    """(batch, columns, rows) for loops without tensor cores, with zeros up to a `multiple` of columns."""
+    _, rows, columns = vectors.shape
+    return pad(vectors.mT, (0, padded(rows) - rows, 0, -columns % multiple)).contiguous()
+
+
 def pack(vectors: Tensor, width: int) -> Packed:
     batch, rows, columns = vectors.shape
     blocks, wide = ceil_div(columns, width), vectors.dtype == torch.float64
@@ -74,7 +78,7 @@ def pack(vectors: Tensor, width: int) -> Packed:
 
 
 def _convert(kernel: Any, target: Tensor, *arguments: Any) -> None:
-    with_working_cache(lambda: kernel[(target.shape[:-1].numel() // conversions.ROWS,)](*arguments))
+    run(kernel, target.shape[:-1].numel() // conversions.ROWS, *arguments)
 
 
 def _layout(dtype: torch.dtype, *sizes: int) -> tuple[list[int], tuple[int, ...]]:

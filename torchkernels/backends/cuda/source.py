@@ -17,8 +17,10 @@ from ...formula.graph import WEIGHT, Expr, X, Y, factors, ordered, quantity, squ
 from ...formula.primitives import PRIMITIVES, lower
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
-from .operands import LOOP_CHUNK, PADDING
 
+PADDING = 256
+"""Operands have a multiple of this many rows, so that tile loops load them without masks."""
+LOOP_CHUNK = 64
 _POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "largest", "units", "mirror", "offsets", "bounds")
 _TERM_POINTERS = ("left", "right", "units", "cuts", "moments", "largest")
 _SIZES = (
@@ -36,7 +38,7 @@ _SIZES = (
     "n_padding",
     "m_padding",
 )
-_MAX_UNROLLED_AXES = 12
+MAX_UNROLLED_AXES = 12
 
 
 class TensorCoreTerm(NamedTuple):
@@ -60,6 +62,8 @@ class Shape(NamedTuple):
     stages: int = 3
     rows_last: bool = False
     """Whether rows lie along the threads, which suits tiles that no tensor core touches."""
+    unrolled: bool = True
+    """Whether a term of few axes keeps them in registers."""
 
 
 class Variant(NamedTuple):
@@ -92,6 +96,10 @@ def write(variant: Variant) -> str:
     return _Writer(variant).source()
 
 
+def signature(source: str) -> list[str]:
+    return source.partition("def tiles(")[2].partition(")")[0].split(", ")
+
+
 class _Writer:
     """Lines go to the part before the column loop, its body, or the part after it."""
 
@@ -106,7 +114,7 @@ class _Writer:
         self.known: dict[Expr, str] = {}
         self.float = str(variant.dtype).replace("torch", "tl")
         self.operand = "tl.float16" if variant.dtype == torch.float32 else self.float
-        rows, columns, *_, rows_last = variant.shape
+        rows, columns, rows_last = variant.shape.rows, variant.shape.columns, variant.shape.rows_last
         self.tile = str((columns, rows) if rows_last else (rows, columns))
         # How a vector over rows, or over columns, broadcasts to a tile, and which of its axes holds the columns.
         self.per_row, self.per_column = ("[None, :]", "[:, None]") if rows_last else ("[:, None]", "[None, :]")
@@ -219,7 +227,7 @@ class _Writer:
                 WEIGHT: keep(f"tl.load(parameters + {term.weight} + {axis})"),
             }
 
-        if unroll and term.size <= _MAX_UNROLLED_AXES:
+        if unroll and self.variant.shape.unrolled and term.size <= MAX_UNROLLED_AXES:
             for axis in range(term.size):
                 yield axis, leaves(axis)
         else:
@@ -239,7 +247,7 @@ class _Writer:
 
         self.line(f"{total} = {anchored(f'tl.full({self.tile}, {term.initial}, {self.float})')}")
         # A shared weight's power of two scales each point exactly, and the rest of it waits until after the sum.
-        shared = term.is_euclidean and term.fixed_weight and unroll and 1 < term.size <= _MAX_UNROLLED_AXES
+        shared = term.is_euclidean and term.fixed_weight and unroll and 1 < term.size <= MAX_UNROLLED_AXES
         factored = shared and self.variant.dtype == torch.float32 and not self.variant.wants_rows
         if factored:
             weight = self.hoist(f"tl.load(parameters + {term.weight})")
@@ -281,7 +289,7 @@ class _Writer:
         total = f"term{index}"
         core = next((core for core in self.variant.on_tensor_cores if core.term == index), None)
         if core is None:
-            self.reduce(total, term, unroll=True)
+            self.reduce(total, term, self.variant.shape.unrolled)
         else:
             product = self.factored(str(index), core.chunks, core.depth)
             self.line(f"{total} = tl.abs({product})" if term.distance else f"{total} = {product}")
@@ -307,7 +315,15 @@ class _Writer:
         (scale,) = self.evaluate([uniform])
         self.lines = self.body
         target = self.hoist("out + (part * n + i) * width")
-        if variant.width == 1:
+        if variant.width > 1 and variant.shape.rows_last:
+            first = f"(batch * tl.cdiv(width, {variant.width}) + block) * {variant.width}"
+            for column in range(variant.width):
+                total = self.variable(f"tl.zeros(({variant.shape.rows},), {self.float})")
+                values = f"tl.load(right + ({first} + {column}) * padded_m + j){self.per_column}"
+                self.line(f"{total} += tl.sum({tile} * {values}, {self.across})")
+                place = f"block * {variant.width} + {column}"
+                self.after.append(f"tl.store({target} + {place}, {scale} * {total}, (i < n) & ({place} < width))")
+        elif variant.width == 1:
             total = self.variable(f"tl.zeros(({variant.shape.rows},), {self.float})")
             self.line(
                 f"{total} += tl.sum({tile} * tl.load(right + batch * padded_m + j){self.per_column}, {self.across})"
@@ -375,6 +391,13 @@ class _Writer:
         self.line(f"{self.row_sums[slot + offset]} += {value}")
 
     def cotangent(self) -> str:
+        if self.variant.task == "low_rank_gradient" and self.variant.shape.rows_last:
+            total, column = self.let(f"tl.zeros({self.tile}, {self.float})"), self.name()
+            with self.block(f"for {column} in range(width):"):
+                left = f"tl.load(left + (batch * width + {column}) * padded_n + i){self.per_row}"
+                right = f"tl.load(right + (batch * width + {column}) * padded_m + j){self.per_column}"
+                self.line(f"{total} += {left} * {right}")
+            return total
         if self.variant.task == "low_rank_gradient":
             chunks = self.variant.cotangent_chunks
             return self.factored("", chunks, sum(chunks) or "(depth * 16)")

@@ -1,0 +1,116 @@
+"""The ways to run a tile loop on a GPU, from the quickest to the one that needs least."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from ...formula.terms import Formula
+from ...hardware import GPU
+from ..interface import TILE
+from .source import LOOP_CHUNK, MAX_UNROLLED_AXES, Shape, Variant, moment_width
+
+_WARP = 32
+_PLAIN_TILES = ((4, 8), (4, 4), (2, 8), (2, 4), (1, 4), (1, 2), (1, 1))  # The rows of a thread, and the columns.
+_PLAIN_REGISTERS = 176  # Of a thread's 255. With this, scripts/compile_sweep.py finds no spills.
+_TABLE_LINES = 4  # A table's coefficients and their addresses.
+MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
+
+
+class Plan(NamedTuple):
+    """Limits on the shape that suits an H100."""
+
+    max_rows: int = 256
+    max_columns: int = 128
+    max_stages: int = 3
+    max_width: int = 128
+    """Of the float32 right-hand columns that one program takes."""
+    terms_on_tensor_cores: bool = True
+    uses_dot: bool = True
+
+    def width(self, columns: int, dtype: torch.dtype) -> int:
+        width = min(self.max_width * 4 // dtype.itemsize, 1 << (columns - 1).bit_length())
+        return max(width, 16) if self.uses_dot else width
+
+
+PLAIN = Plan(max_width=16, terms_on_tensor_cores=False, uses_dot=False)
+# None has a single stage: with one, a gradient kernel from Triton 3.6 made an illegal memory access.
+_WITH_TENSOR_CORES = (
+    Plan(),
+    Plan(max_stages=2),
+    Plan(64, 32, 2, 64),
+    Plan(32, 16, 2, 32),
+    Plan(64, 32, 2, 32, terms_on_tensor_cores=False),
+    PLAIN,
+)
+
+
+def plans(gpu: GPU) -> tuple[Plan, ...]:
+    return _WITH_TENSOR_CORES if gpu.has_tensor_cores else (PLAIN,)
+
+
+@cache
+def _is_heavy(formula: Formula) -> bool:
+    """Whether it needs many registers."""
+    return len(formula.terms) > 2 or formula.has_tables
+
+
+def tile_shape(plan: Plan, variant: Variant, n: int, sparse: bool) -> Shape:
+    if not plan.uses_dot:
+        return _plain_shape(variant, TILE if sparse else n)
+    tuned = _tuned_shape(variant, n, sparse)
+    rows = min(tuned.rows, plan.max_rows)
+    warps = tuned.warps if rows == tuned.rows or tuned.rows_last else rows // 16
+    return Shape(rows, min(tuned.columns, plan.max_columns), warps, min(tuned.stages, plan.max_stages), tuned.rows_last)
+
+
+def _tuned_shape(variant: Variant, n: int, sparse: bool) -> Shape:
+    """As timed on an H100."""
+    task, width, depth = variant.task, variant.width, sum(term.depth for term in variant.on_tensor_cores)
+    narrow = variant.dtype == torch.float64 or _is_heavy(variant.formula)
+    if n <= 16:
+        return Shape(16, 32 if narrow else 64, 2)
+    if depth and task == "matmul" and not (narrow or sparse) and width <= 64:
+        if depth > 128:
+            return Shape(128, 128 if depth > 256 else 64, 8)
+        if width != 16:
+            return Shape(64, 128, 4, 2) if width == 1 else Shape(128, 64, 4, 2)
+    if depth or width > 1 or task == "low_rank_gradient":
+        return Shape(64, 32 if narrow else 64, 4)
+    return Shape(TILE if sparse or narrow or n <= TILE else 128, 8, 1, rows_last=True)
+
+
+def _plain_shape(variant: Variant, most_rows: int) -> Shape:
+    """One warp, with the largest tile that its registers hold."""
+    shapes = [
+        Shape(_WARP * rows, columns, 1, 2, rows_last=True, unrolled=unrolled)
+        for unrolled in (True, False)
+        for rows, columns in _PLAIN_TILES
+        if rows == 1 or _WARP * rows <= most_rows
+    ]
+    return next((shape for shape in shapes if _registers(variant, shape) <= _PLAIN_REGISTERS), shapes[-1])
+
+
+def _registers(variant: Variant, shape: Shape) -> int:
+    """What a thread holds, apart from the formula's intermediate values."""
+    formula, passes = variant.formula, 1 + variant.task.endswith("gradient")
+    axes = sum(term.size for term in formula.terms if term.size <= MAX_UNROLLED_AXES) * shape.unrolled
+    terms = formula.gradient.terms if passes > 1 else formula.terms
+    # A gradient also keeps many of the axes' differences, and in float64 the terms of several polynomials.
+    lines = (len(terms) + 1 + _TABLE_LINES * formula.has_tables) * passes
+    lines += (passes - 1) * (axes // 2 + len(terms) * (variant.dtype == torch.float64))
+    per_row = axes * (passes + variant.wants_rows) + variant.width + shape.columns * lines
+    # Each axis has a weight, an address, and half of a line of the tile in flight.
+    words, shared = variant.dtype.itemsize // 4, len(formula.scalars) + (axes + variant.width) * shape.columns // 2
+    return words * (shape.rows // _WARP * per_row + shared + axes) + 2 * (axes + variant.width)
+
+
+def least_shared_memory(variant: Variant) -> int:
+    """The operands of one tile's products. A plan that cannot hold even these is not worth compiling."""
+    shape, size = variant.shape, 2 if variant.dtype == torch.float32 else 8
+    if shape.rows_last:
+        return 0
+    depths = [sum(term.chunks) or LOOP_CHUNK for term in variant.on_tensor_cores]
+    depths += [sum(variant.cotangent_chunks) or LOOP_CHUNK] if variant.task == "low_rank_gradient" else []
+    widths = [variant.width, *(moment_width(term.moments) for term in variant.on_tensor_cores if term.moments)]
+    return (shape.stages - 1) * shape.columns * (sum(depths) * size + sum(widths) * variant.dtype.itemsize)
