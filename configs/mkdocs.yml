@@ -31,6 +31,7 @@ nav:
   - accuracy.md
   - solver.md
   - large-data.md
+  - platforms.md
   - performance.md
   - architecture.md
   - api.md

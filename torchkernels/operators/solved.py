@@ -97,12 +97,15 @@ class SolvedOperator(Covariance):
         return TriangularLinearOperator(factor.to(self.dtype), upper=upper)
 
     def _choose_root_method(self) -> str:
-        return "cholesky"
+        # `cat_rows` needs a root and an inverse root of one kind, so both follow a diagonalisation that was asked for.
+        method = super()._choose_root_method()
+        return "cholesky" if method == "lanczos" else method
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
-        return (
-            super().root_decomposition(method) if method or not self.is_square else CholLinearOperator(self.cholesky())
-        )
+        # The default would answer a failed factorisation by clamping eigenvalues.
+        if method is None and self.is_square and self._choose_root_method() == "cholesky":
+            return CholLinearOperator(self.cholesky())
+        return super().root_decomposition(method)
 
     def diagonalization(self, method: str | None = None) -> tuple[Tensor, LinearOperator]:
         return super().diagonalization(method or "symeig")
