@@ -49,7 +49,7 @@ class TritonTiles(CompiledTiles):
 
     def _planned(self, attempt: Callable[[Plan], Tensor]) -> Tensor:
         """By the first plan that fits the device and compiles."""
-        *ambitious, last = plans(self._gpu)
+        *ambitious, last = plans(self._gpu, self.rows.dtype)
         with torch.cuda.device_of(self.rows), torch.autocast(self.rows.device.type, enabled=False):
             for plan in ambitious:
                 try:

@@ -14,6 +14,7 @@ _WARP = 32
 _PLAIN_TILES = ((4, 8), (4, 4), (2, 8), (2, 4), (1, 4), (1, 2), (1, 1))  # The rows of a thread, and the columns.
 _PLAIN_REGISTERS = 176  # Of a thread's 255. With this, scripts/compile_sweep.py finds no spills.
 _TABLE_LINES = 4  # A table's coefficients and their addresses.
+_TENSOR_MEMORY = 10  # On this major capability, Triton 3.6 fails on float64 products of 64 rows or more.
 MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
 
 
@@ -45,8 +46,12 @@ _WITH_TENSOR_CORES = (
 )
 
 
-def plans(gpu: GPU) -> tuple[Plan, ...]:
-    return _WITH_TENSOR_CORES if gpu.has_tensor_cores else (PLAIN,)
+def plans(gpu: GPU, dtype: torch.dtype) -> tuple[Plan, ...]:
+    if not gpu.has_tensor_cores:
+        return (PLAIN,)
+    if dtype == torch.float64 and gpu.capability[0] == _TENSOR_MEMORY:
+        return Plan(32, 16, 2, 32), PLAIN
+    return _WITH_TENSOR_CORES
 
 
 @cache
