@@ -17,13 +17,13 @@ from typing import Any
 import gpytorch
 import torch
 import torch.distributed as dist
-from fit_config import Config, ConfigError, make_kernel, read_config
-from fit_plot import draw
-from regression_data import DataError, Dataset, read_csv, synthetic, terrain
 from torch import Tensor
 from tqdm import tqdm
 
 import torchkernels
+from torchkernels.command.config import Config, ConfigError, make_kernel, read_config
+from torchkernels.command.datasets import DataError, Dataset, read_csv, synthetic, terrain
+from torchkernels.command.drawing import draw
 
 FORMAT_VERSION = 1
 

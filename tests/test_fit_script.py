@@ -6,8 +6,9 @@ import processes
 import pytest
 import torch
 from benchmarking.cells import read_cells
-from fit_config import make_kernel, read_config
-from regression_data import DataError, read_csv
+
+from torchkernels.command.config import make_kernel, read_config
+from torchkernels.command.datasets import DataError, read_csv
 
 CLEAN = "a,b,y\n1.5,2,3.25\n-2.5,4,1.5\n0.5,7,2.75\n3.5,1,-4.5\n"
 SMALL = """

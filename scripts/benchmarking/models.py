@@ -8,9 +8,9 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch import kernels as stock
-from regression_data import read_csv, standardised, terrain
 from torch import Tensor
 
+from torchkernels.command.datasets import read_csv, standardised, terrain
 from torchkernels.testing import relative_error
 
 from .cells import OURS, Cell, make_kernel, namespace

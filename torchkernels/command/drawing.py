@@ -1,8 +1,9 @@
 """The picture that scripts/fit.py saves."""
 
 from matplotlib.figure import Figure
-from regression_data import Dataset
 from torch import Tensor
+
+from .datasets import Dataset
 
 
 def draw(
