@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..formula.terms import Formula
 from .interface import Cotangent, LowRank, Tiles
-from .pairwise import exact_matmul, matrix
+from .pairwise import entries, exact_matmul, matrix
 
 
 def block_elements(device: torch.device) -> int:
@@ -20,6 +21,16 @@ def _part(tensor: Tensor, *runs: slice) -> Tensor:
     for dim, run in enumerate(runs):
         tensor = tensor.narrow(dim, run.start, min(run.stop, tensor.shape[dim]) - run.start)
     return tensor
+
+
+def block_tangents(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor, rhs: Tensor) -> Tensor:
+    """`Tiles.tangents` in one block, for any batch shape. Each row has its own copy of the parameters."""
+    copies = parameters.detach()[..., None, None, :].expand(*rows.shape[:-1], 1, -1).requires_grad_()
+    with torch.enable_grad():
+        block = entries(formula, copies, rows.detach().unsqueeze(-2), columns.detach().unsqueeze(-3))
+    if not block.requires_grad:
+        return torch.zeros_like(copies).squeeze(-2)
+    return torch.autograd.grad(block, copies, rhs.mT.expand_as(block), materialize_grads=True)[0].squeeze(-2)
 
 
 class BlockedTiles(Tiles):
@@ -71,6 +82,14 @@ class BlockedTiles(Tiles):
                 if slope is not None:
                     _part(total, *where).add_(slope)
         return totals[0], totals[1] if wants_rows else None
+
+    def tangents(self, rhs: Tensor) -> Tensor:
+        result = rhs.new_zeros(*self.shape[:2], self.formula.num_parameters)
+        for b, i, j in self._blocks():
+            result[b, i] += block_tangents(
+                self.formula, self.parameters[b], self.rows[b, i], self.columns[b, j], rhs[b, j]
+            )
+        return result
 
     def _block_gradient(
         self, b: slice, i: slice, j: slice, weights: Tensor, wants_rows: bool

@@ -65,6 +65,9 @@ class CompiledTiles(Tiles):
     def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         return self._or_blocked(self._gradient, BlockedTiles.gradient, self._checked(cotangent), wants_rows)
 
+    def tangents(self, rhs: Tensor) -> Tensor:
+        return self._or_blocked(self._tangents, BlockedTiles.tangents, rhs)
+
     def _or_blocked(self, compiled: Callable[..., Any], blocked: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return compiled(*arguments)
@@ -103,12 +106,22 @@ class CompiledTiles(Tiles):
         by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
         if by_rows and not wants_rows and self.shape[2] >= TILE:
             return self.transposed._gradient(cotangent.transposed(), wants_rows)
-        sums, learnable = self._row_gradients(cotangent, wants_rows), self.formula.learnable
-        parameter_slopes = sums[..., : len(learnable)].sum(1)
-        if len(learnable) < self.formula.num_parameters:
-            index = indices_on(learnable, sums.device)
-            parameter_slopes = torch.zeros_like(self.parameters).index_copy_(1, index, parameter_slopes)
-        return parameter_slopes, sums[..., len(learnable) :] if wants_rows else None
+        sums, count = self._row_gradients(cotangent, wants_rows), len(self.formula.learnable)
+        return self._in_all_parameters(sums[..., :count].sum(1)), sums[..., count:] if wants_rows else None
+
+    def _tangents(self, rhs: Tensor) -> Tensor:
+        ones = rhs.new_ones(*self.shape[:2], 1)
+        sums = (
+            self._row_gradients(self._checked(LowRank(ones, rhs)), False) if self.formula.learnable else ones[..., :0]
+        )
+        return self._in_all_parameters(sums)
+
+    def _in_all_parameters(self, slopes: Tensor) -> Tensor:
+        """From those in the learnable parameters."""
+        learnable, count = self.formula.learnable, self.formula.num_parameters
+        if len(learnable) == count:
+            return slopes
+        return slopes.new_zeros(*slopes.shape[:-1], count).index_copy_(-1, indices_on(learnable, slopes.device), slopes)
 
     def schedule(self, wanted_splits: int) -> tuple[Runs, int]:
         """The columns to visit, and into how many parts they are split to give parallel work."""

@@ -140,6 +140,12 @@ class Engine:
             result += (rhs * 0).sum(1, keepdim=True)
         return self._all_rows(result.to(self.dtype))
 
+    def tangents(self, rhs: Tensor) -> Tensor:
+        tiles = self._check_ranks(rhs).tiles
+        rhs = self._select(rhs, self._layout.columns)
+        result = tiles.tangents(rhs) if tiles.shape[1] else rhs.new_zeros(len(rhs), 0, self.formula.num_parameters)
+        return self._all_rows(result.to(self.dtype))
+
     def slopes(self, cotangent: Cotangent, wants_rows: bool, wants_columns: bool) -> Slopes:
         return slopes(
             lambda transposed, *args: (self.transposed if transposed else self)._gradient(*args),

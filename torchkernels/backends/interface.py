@@ -102,6 +102,10 @@ class Tiles:
         """The gradient of Σ cotangent ∘ K in the parameters and, if asked for, in the rows."""
         raise NotImplementedError
 
+    def tangents(self, rhs: Tensor) -> Tensor:
+        """(∂K/∂parameter) @ rhs for each parameter, shaped (batch, n, parameters). `rhs` has one column."""
+        raise NotImplementedError
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

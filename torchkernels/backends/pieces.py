@@ -73,6 +73,12 @@ class _Sum(_Pieces):
         gradients = (tiles.gradient(cotangent, wants_rows) for tiles in self._summands)
         return self._gathered(self.parameters, self.rows, gradients, wants_rows)
 
+    def tangents(self, rhs: Tensor) -> Tensor:
+        total = rhs.new_zeros(*self.shape[:2], self.formula.num_parameters)
+        for piece, tiles in zip(self.pieces, self._summands, strict=True):
+            total.index_add_(-1, indices_on(piece.parameters, total.device), tiles.tangents(rhs))
+        return total
+
 
 class _Product(_Pieces, BlockedTiles):
     """The pieces' dense blocks, multiplied."""
@@ -85,6 +91,9 @@ class _Product(_Pieces, BlockedTiles):
 
     def _block(self, b: slice, i: slice, j: slice) -> Tensor:
         return reduce(Tensor.mul_, (tiles.dense() for tiles in self._factors(b, i, j)))
+
+    def tangents(self, rhs: Tensor) -> Tensor:
+        return BlockedTiles(self.formula, self.parameters, self.rows, self.columns).tangents(rhs)
 
     def _block_gradient(self, b: slice, i: slice, j: slice, weights: Tensor, wants_rows: bool) -> Gradient:
         factors = self._factors(b, i, j)

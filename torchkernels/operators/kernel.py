@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import memory, settings
 from ..backends import pairwise, selection, spatial
+from ..backends.blocked import block_tangents
 from ..backends.engine import Engine
 from ..backends.interface import LowRank
 from ..batching import as_columns, common_shape, same_index, takes_all, with_batch
@@ -176,6 +177,17 @@ class KernelOperator(ExactOperator):
             None if slope is None else slope.reshape(argument.shape).to(argument.dtype)
             for slope, argument in zip(slopes, self._args, strict=False)
         )
+
+    @eager
+    @torch.no_grad()
+    def tangents(self, rhs: Tensor) -> Tensor:
+        """(..., n, num_parameters), where column j is (∂K/∂parameters[j]) @ rhs, for `rhs` shaped (..., m)."""
+        rhs = rhs.detach().to(self.points[0].dtype).expand(*self._shape[:-2], self._shape[-1]).unsqueeze(-1)
+        if self._is_small():
+            rows, columns = self.points[0], self.points[-1]
+            return block_tangents(self.formula, self._wide_parameters(), rows, columns, rhs).to(self.dtype)
+        found = self._engine(self._flat()).tangents(rhs.reshape(-1, *rhs.shape[-2:]))
+        return found.reshape(*self._shape[:-1], -1)
 
     def check_definite(self) -> None:
         if self.refuse is not None:
