@@ -1,0 +1,124 @@
+"""Draws with covariance A⁻¹, by the Lanczos method under an iterative solver's preconditioner.
+
+With W Wᵀ the preconditioner's inverse, M = WᵀAW is near the identity, and W M^-½ is a root of A⁻¹. M^-½ is an average
+of shifted inverses, and no shifted system has a larger residual than M x = z. So the residual of conjugate gradients
+bounds a draw's error in A's norm, whatever M's spectrum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from linear_operator import settings as linear_settings
+from torch import Tensor
+from torch.linalg import vecdot
+
+from .. import memory
+from ..errors import SolverError
+from .conjugate_gradients import Breakdown, Map, Solution, Unconverged, conjugate_gradients
+
+if TYPE_CHECKING:
+    from .iterative import Iterative
+    from .preconditioner.building import Preconditioner
+
+_ROUNDING_MARGIN = 2  # Rounding may multiply the residual by this. The bound is several times the error.
+_BASIS_SHARE = 2  # The Lanczos vectors may take half of the memory budget.
+
+
+@torch.no_grad()
+def inverse_draws(
+    solver: Iterative, normals: Tensor | int, tolerance: float, generator: torch.Generator | None = None
+) -> Tensor:
+    """(n, count) float64 draws with covariance A⁻¹, from (n, count) standard `normals`, or a count and a `generator`.
+
+    Each is within `tolerance` of an exact draw, relative and in A's norm. Raises SolverError if that cannot be reached.
+    """
+    if isinstance(normals, int):
+        normals = solver.noise.new_empty(solver.size, normals).normal_(generator=generator)
+    given, cap = normals.double(), linear_settings.max_cg_iterations.value()
+
+    def attempt() -> Tensor:
+        root = InverseRoot(solver.preconditioner)
+        narrow, wide = (
+            root.around(lambda vectors, matrix=matrix: solver._multiply(vectors, matrix))  # type: ignore[misc]
+            for matrix in (solver.covariance, solver.wide_covariance)
+        )
+        return root.apply(inverse_square_root(narrow, wide, given, tolerance, cap))
+
+    try:
+        return solver._escalating(attempt)
+    except Unconverged:
+        raise SolverError(
+            f"Draws at {solver.size:,} points did not converge in {cap} iterations. Raise "
+            "gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the noise's lower bound."
+        ) from None
+
+
+class InverseRoot:
+    """W = Uᵀ(I − Gᵀ L⁻ᵀ(I + L)⁻¹ G), where L Lᵀ = I + G Gᵀ (Andrews, 1968)."""
+
+    def __init__(self, preconditioner: Preconditioner) -> None:
+        self.whitening, self.factor = preconditioner.whitening, preconditioner.factor
+        inverse = preconditioner.inverse_core
+        shifted = inverse + torch.eye(len(inverse), dtype=inverse.dtype, device=inverse.device)
+        self.core = inverse.mT @ torch.linalg.solve_triangular(shifted, inverse, upper=False)
+
+    def _deflate(self, vectors: Tensor, core: Tensor) -> Tensor:
+        return vectors - (vectors.mT @ self.factor.mT @ core @ self.factor).mT if len(core) else vectors
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return self.whitening.apply_transposed(self._deflate(vectors, self.core.mT))
+
+    def around(self, multiply: Map) -> Map:
+        """The product with WᵀAW, from that with A."""
+        return lambda vectors: self._deflate(self.whitening.apply(multiply(self.apply(vectors))), self.core)
+
+
+def inverse_square_root(
+    multiply: Map, check: Map, normals: Tensor, tolerance: float, limit: int, impatient: bool = False
+) -> Tensor:
+    """M^-½ normals. `check` is the product in float64. The last two arguments are those of `conjugate_gradients`."""
+    allowed = tolerance**2 * vecdot(normals, normals, dim=0)
+    room = memory.budget(normals.device) // (_BASIS_SHARE * torch.float32.itemsize * max(1, normals.numel()))
+    basis: list[Tensor] = []
+
+    def iterate(visit: Callable[[Tensor], None]) -> Solution:
+        def unit_preconditioner(residual: Tensor) -> Tensor:
+            visit(residual)
+            return residual.clone()
+
+        return conjugate_gradients(multiply, unit_preconditioner, normals, lambda _: allowed, limit, impatient)
+
+    # M is well conditioned, so float32 holds its Lanczos vectors well enough.
+    found = iterate(lambda residual: basis.append(residual.float()) if len(basis) < room else None)
+    residual = normals - check(found.vectors)
+    if not (vecdot(residual, residual, dim=0) <= _ROUNDING_MARGIN**2 * allowed).all():
+        raise Breakdown
+    weights, total = iter(_residual_weights(found).to(normals.device)), torch.zeros_like(normals)
+
+    def add(residual: Tensor) -> None:
+        if (weight := next(weights, None)) is not None:
+            total.addcmul_(residual, weight)
+
+    if len(basis) < len(found.steps):
+        # What could not be kept is computed again.
+        basis.clear()
+        iterate(add)
+    for residual in basis:
+        add(residual)
+    return total
+
+
+def _residual_weights(found: Solution) -> Tensor:
+    """(iterations, columns): M^-½ z as a sum of the residuals, which are the Lanczos vectors up to their lengths."""
+    steps, ratios = found.steps.mT.cpu(), found.ratios.mT.cpu()[:, :-1]
+    # The Lanczos matrix is B Bᵀ. A column that has finished continues with a block of the identity.
+    diagonal, growth = torch.where(steps > 0, steps, 1).rsqrt(), (ratios * (steps[:, 1:] > 0)).sqrt()
+    bidiagonal = torch.diag_embed(diagonal) - torch.diag_embed(growth * diagonal[:, :-1], -1)
+    values, vectors = torch.linalg.eigh(bidiagonal @ bidiagonal.mT)
+    weights = (vectors * vectors[:, :1] * values[:, None].rsqrt()).sum(-1)
+    lengths = torch.nn.functional.pad(growth, (1, 0), value=1).cumprod(-1)
+    return (weights / lengths.where(lengths > 0, math.inf)).mT
