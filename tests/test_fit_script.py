@@ -8,9 +8,7 @@ import torch
 from benchmarking.cells import read_cells
 
 from torchkernels.command.config import make_kernel, read_config
-from torchkernels.command.datasets import DataError, read_csv
 
-CLEAN = "a,b,y\n1.5,2,3.25\n-2.5,4,1.5\n0.5,7,2.75\n3.5,1,-4.5\n"
 SMALL = """
 [data]
 source = "synthetic"
@@ -29,55 +27,14 @@ def write(folder, name, content):
 
 
 @pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", "\t"),
-        CLEAN.replace(",", " , "),
-        "\ufeff" + CLEAN,
-        CLEAN.replace("\n", "\r\n"),
-        "\n" + CLEAN.replace("\n", "\n\n") + ",,\n",
-        CLEAN.replace("\n", ",\n"),
-        re.sub(r"([^,\n]+)", r'"\1"', CLEAN),
-        "c," + CLEAN.strip().replace("\n", "\n7,"),
-    ],
-)
-def test_csv_files_as_people_save_them(content, tmp_path):
-    data = read_csv(write(tmp_path, "table.csv", content))
-    assert (data.input_names, data.target_name) == (["a", "b"], "y")
-    assert data.inputs.tolist() == [[1.5, 2], [-2.5, 4], [0.5, 7], [3.5, 1]]
-    assert data.targets.tolist() == [3.25, 1.5, 2.75, -4.5]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (CLEAN.replace(",7,", ",,"), "Line 4 .* column 'b' is empty"),
-        (CLEAN.replace(",4,", ",north,"), "Line 3 .* column 'b' holds 'north'"),
-        (CLEAN.replace(",4,", ",inf,"), "holds 'inf'"),
-        (CLEAN.replace(",4,", ',"4,000",'), "holds '4,000'"),
-        (CLEAN.partition("\n")[2], "must give each column its own name"),
-        (CLEAN.replace("b", "a"), "must give each column its own name"),
-        (CLEAN + "1,2,3,4\n", "line 6"),
-        (CLEAN.encode("utf-16"), "data.encoding"),
-        ("a,y\n1,2\n2,2\n3,2\n", "target 'y' is constant"),
-        ("a,y\n", "0 rows"),
-        ("", "Cannot read"),
-    ],
-)
-def test_csv_files_that_cannot_be_used_say_why(content, message, tmp_path):
-    with pytest.raises(DataError, match=message):
-        read_csv(write(tmp_path, "table.csv", content))
-
-
-@pytest.mark.parametrize(
     ("config", "message"),
     [
         ("[training]\nstpes = 3", r"unknown key training\.stpes\. Did you mean steps"),
         ("[trainig]\nsteps = 3", "Did you mean training"),
         ("[training]\nsteps = -1", r"training\.steps"),
         ("[training\n", "Cannot read"),
+        ("seed = 1\ndtype =\u00a0'float64'", r"line 2.*dtype =\\xa0"),
+        ('[data]\nsource = "Terrain"', 'must be "terrain"'),
         ('[kernel]\nname = "MaternKernal"', "Unknown kernel 'MaternKernal'. Did you mean MaternKernel"),
         ("[kernel]\noptions = { mu = 2 }", "unexpected keyword argument 'mu'"),
         ('[kernel]\nname = "SigmoidKernel"', "not positive definite"),

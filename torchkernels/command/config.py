@@ -1,7 +1,8 @@
-"""The TOML files that scripts/fit.py reads."""
+"""The TOML files that describe a job."""
 
 import difflib
 import operator
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,8 @@ import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
 
 import torchkernels
+
+ADAM_KEYS = {"steps", "learning_rate", "subset_points", "subset_steps"}
 
 
 class ConfigError(ValueError):
@@ -26,7 +29,9 @@ class Data(Section):
     target: str | None = None
     inputs: list[str] | None = None
     encoding: str = "utf-8-sig"
-    train_points: int | None = Field(None, ge=2)
+    decimal: Literal[".", ","] | None = None
+    """Needed only where the table does not show whether 1.250 is 1¼ or 1250."""
+    train_points: int | None = Field(default=None, ge=2)
     """Defaults to all that are not held out."""
     test_points: PositiveInt | None = None
     """Defaults to a tenth of the rows, and at most 2,000."""
@@ -40,14 +45,19 @@ class Kernel(Section):
 
 
 class Training(Section):
-    steps: int = Field(50, ge=0)
+    steps: int = Field(default=50, ge=0)
     learning_rate: PositiveFloat = 0.1
-    initial_noise: float = Field(0.1, gt=1e-4)
+    initial_noise: float = Field(default=0.1, gt=1e-4)
     """The variance to start from, with the target scaled to variance 1."""
-    subset_points: int | None = Field(None, ge=2)
-    subset_steps: int = Field(0, ge=0)
+    subset_points: int | None = Field(default=None, ge=2)
+    subset_steps: int = Field(default=0, ge=0)
     """Steps on `subset_points` of the training points, taken before `steps` on all of them."""
-    checkpoint_seconds: float = Field(30, ge=0)
+    checkpoint_seconds: float = Field(default=30, ge=0)
+
+    @property
+    def by_adam(self) -> bool:
+        """A config that gives any of Adam's keys gets Adam, and any other gets `fit`."""
+        return bool(self.model_fields_set & ADAM_KEYS)
 
 
 class Config(Section):
@@ -60,6 +70,17 @@ class Config(Section):
     kernel: Kernel = Kernel()
     training: Training = Training()
 
+    def as_stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=None if self.training.by_adam else {"training": ADAM_KEYS})
+
+
+# The job that runs when none is named, as in configs/terrain.toml.
+TERRAIN = Config(
+    data=Data(train_points=14_000, test_points=2000),
+    kernel=Kernel(options={"nu": 1.5, "lengthscale": 0.1}),
+    training=Training(initial_noise=0.01),
+)
+
 
 def _suggestion(word: str, known: list[str]) -> str:
     close = difflib.get_close_matches(word, known, 1)
@@ -70,15 +91,22 @@ def _explain(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] != "extra_forbidden":
         return f"{key}: {error['msg']}, not {error['input']!r}."
-    section = Config if len(error["loc"]) == 1 else Config.model_fields[error["loc"][0]].annotation
+    section: Any = Config if len(error["loc"]) == 1 else Config.model_fields[error["loc"][0]].annotation
     return f"unknown key {key}. {_suggestion(error['loc'][-1], list(section.model_fields))}"
 
 
 def read_config(path: Path) -> Config:
     try:
-        return Config(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as failure:
+        text = path.read_text(encoding="utf-8-sig")
+        return Config(**tomllib.loads(text))
+    except OSError as failure:
         raise ConfigError(f"Cannot read {path}: {failure}") from None
+    except UnicodeError as failure:
+        raise ConfigError(f"Cannot read {path}: {failure}. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as failure:
+        place = re.search(r"line (\d+)", str(failure))
+        line = f", in {text.split(chr(10))[int(place[1]) - 1]!r}" if place else ""
+        raise ConfigError(f"Cannot read {path} as TOML: {failure}{line}") from None
     except pydantic.ValidationError as failure:
         raise ConfigError("\n".join(f"In {path}, {_explain(error)}" for error in failure.errors())) from None
 

@@ -1,21 +1,16 @@
-"""Regression data for the scripts: terrain, a synthetic field, or a user's CSV file."""
+"""Regression data: terrain, a synthetic field, or a user's table."""
 
-import io
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib.cbook
 import numpy as np
-import pandas as pd
 import torch
-from pandas.io.common import get_handle
 from torch import Tensor
 
-SEPARATORS = ",;\t|"
-
-
-class DataError(ValueError):
-    """The data cannot be used, for the reason given."""
+from .cells import are_labels, is_value
+from .columns import NUMBERS, read_columns
+from .tables import DataError, read_table
 
 
 class Dataset(NamedTuple):
@@ -25,15 +20,18 @@ class Dataset(NamedTuple):
     target_name: str
     grid: tuple[int, int] | None = None
     """The shape of the grid that the rows fill in order, if they do."""
+    dates: tuple[tuple[str, str], ...] = ()
+    """The name and kind of each input that holds dates."""
+    left_out: tuple[str, ...] = ()
+    """The table's columns and rows that are not used, with the reasons."""
 
 
 def terrain() -> Dataset:
     """The Jacksboro fault in Tennessee: 344 × 403 elevations in metres, from matplotlib's sample data."""
-    heights = torch.tensor(
-        matplotlib.cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"], dtype=torch.float64
-    )
+    with np.load(str(matplotlib.cbook.get_sample_data("jacksboro_fault_dem.npz", asfileobj=False))) as sample:
+        heights = torch.tensor(sample["elevation"], dtype=torch.float64)
     cells = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float64) for size in heights.shape))
-    return Dataset(cells, heights.flatten(), ["row", "column"], "elevation (m)", tuple(heights.shape))
+    return Dataset(cells, heights.flatten(), ["row", "column"], "elevation (m)", (len(heights), heights.shape[1]))
 
 
 def synthetic(count: int, seed: int, lengthscale: float = 0.1, noise: float = 0.01, features: int = 2048) -> Dataset:
@@ -54,89 +52,61 @@ def synthetic(count: int, seed: int, lengthscale: float = 0.1, noise: float = 0.
 
 
 def read_csv(
-    path: Path, target: str | None = None, inputs: list[str] | None = None, encoding: str = "utf-8-sig"
+    path: Path,
+    target: str | None = None,
+    inputs: list[str] | None = None,
+    encoding: str = "utf-8-sig",
+    decimal: str | None = None,
 ) -> Dataset:
-    """A table with a header row. The target defaults to the last column, and the inputs to all the others."""
-    table = _read_table(path, encoding)
-    target = target or table.columns[-1]
-    names = inputs or [name for name in table.columns if name != target]
-    for name in [*names, target]:
-        if name not in table.columns:
-            raise DataError(f"{path} has no column {name!r}. Its columns are: {', '.join(table.columns)}.")
+    """The target defaults to the last column, and the inputs to all the others but labels."""
+    table = read_table(path, encoding)
+    if len(table.names) < 2:
+        raise DataError(f"{path} needs at least two columns, separated by commas, semicolons, tabs or bars.")
+    if len(table.rows) < 3:
+        raise DataError(f"{path} has {len(table.rows)} rows of data, and a fit needs at least 3.")
+    named = target or inputs
+    target = table.find(target) if target else table.names[-1]
+    if are_labels(table.column(target)):
+        raise DataError(
+            f"In {path}, the target {target!r} holds no numbers. Name another with --target or data.target."
+        )
+    if inputs:
+        names, labels = [table.find(name) for name in inputs], []
+    else:
+        others = [name for name in table.names if name != target]
+        labels = [name for name in others if not name or are_labels(table.column(name))]
+        names = [name for name in others if name not in labels]
     if target in names:
         raise DataError(f"The target {target!r} cannot also be an input.")
-    values = torch.tensor(np.stack([_numbers(path, table[name]) for name in [*names, target]], 1))
-    if len(values) < 3:
-        raise DataError(f"{path} has {len(values)} rows of data, and a fit needs at least 3.")
-    varies = (values != values[0]).any(0).tolist()
-    if not varies[-1] or not any(varies[:-1]):
-        raise DataError(f"In {path}, {'every input' if varies[-1] else f'the target {target!r}'} is constant.")
+    if not names:
+        raise DataError(f"{path} has no column of numbers or dates to predict {target!r} from.")
+    if not named and all(map(is_value, [*names, target])):
+        raise DataError(
+            f"The first row of {path} looks like data: {', '.join(table.names)}. "
+            "Add a row of names, or if these are the names, choose the target with --target or data.target."
+        )
+
+    columns = read_columns(table, [*names, target], decimal)
+    if columns.kinds[-1] != NUMBERS:
+        raise DataError(f"In {path}, the target {target!r} holds dates. Name another with --target or data.target.")
+    values = torch.tensor(columns.values)
+    *varies, target_varies = (values != values[0]).any(0).tolist()
+    if not target_varies or not any(varies):
+        raise DataError(f"In {path}, {'every input' if target_varies else f'the target {target!r}'} is constant.")
     # A constant input says nothing about the target, and cannot be standardised.
+    constant = [name for name, kept in zip(names, varies, strict=True) if not kept]
     return Dataset(
-        values[:, :-1][:, varies[:-1]],
+        values[:, :-1][:, varies],
         values[:, -1],
-        [name for name, kept in zip(names, varies, strict=False) if kept],
+        [name for name in names if name not in constant],
         target,
+        dates=tuple((name, kind) for name, kind in zip(names, columns.kinds, strict=False) if kind != NUMBERS),
+        left_out=(
+            *(f"column {name!r} (no numbers)" if name else "the first column (no name)" for name in labels),
+            *(f"column {name!r} (constant)" for name in constant),
+            *(f"line {line} (a total)" for line in columns.total_lines),
+        ),
     )
-
-
-def _read_table(path: Path, encoding: str) -> pd.DataFrame:
-    """The cells as text, indexed by line number."""
-    try:
-        with get_handle(path, "r", encoding=encoding, compression="infer") as handles:
-            text = handles.handle.read().replace("\r\n", "\n").replace("\r", "\n")
-        blank_lines = len(text) - len(text.lstrip("\n"))
-        separator = max(SEPARATORS, key=text.lstrip().partition("\n")[0].count)
-        table = pd.read_csv(
-            io.StringIO(text),
-            sep=separator,
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skiprows=blank_lines,
-            skipinitialspace=True,
-        )
-    except UnicodeError as failure:
-        raise DataError(f"{path} is not {encoding} text ({failure}). Save it as UTF-8, or set data.encoding.") from None
-    except (OSError, LookupError, pd.errors.ParserError, pd.errors.EmptyDataError) as failure:
-        raise DataError(
-            f"Cannot read {path} as a table that starts with its header row: {str(failure).strip()}"
-        ) from None
-    table = table.fillna("").map(str.strip)
-    table.index += 1 + blank_lines
-    table = table.loc[(table != "").any(axis=1), (table != "").any(axis=0)]
-    if table.shape[1] < 2:
-        raise DataError(f"{path} needs at least two columns, separated by commas, semicolons, tabs or bars.")
-    header = table.iloc[0]
-    if (
-        header.duplicated().any()
-        or (header == "").any()
-        or pd.to_numeric(header.str.replace(",", "."), errors="coerce").notna().all()
-    ):
-        raise DataError(
-            f"Line {header.name} of {path} must give each column its own name, but reads: {', '.join(header)}."
-        )
-    return table.iloc[1:].set_axis(header.tolist(), axis=1)
-
-
-def _numbers(path: Path, cells: pd.Series) -> np.ndarray:
-    # 1,5 can only be a decimal comma, but 1,500 could also be a thousand and a half.
-    with_comma = cells[cells.str.contains(",", regex=False)]
-    if (
-        not cells.str.contains(".", regex=False).any()
-        and not with_comma.str.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+").all()
-    ):
-        cells = cells.str.replace(",", ".", regex=False)
-    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64)
-    bad = cells[~np.isfinite(numbers)]
-    if len(bad):
-        what = "is empty" if bad.iloc[0] == "" else f"holds {bad.iloc[0]!r}, which is not a plain, finite number"
-        raise DataError(
-            f"Line {bad.index[0]} of {path}: column {cells.name!r} {what} ({len(bad)} such cells). "
-            "Mend or remove those rows, or list the columns to use in data.inputs."
-        )
-    return numbers
 
 
 def standardised(values: Tensor, reference: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The picture that scripts/fit.py saves."""
+"""The picture of a fitted model."""
 
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -12,7 +12,7 @@ def draw(
     """Held-out predictions, and for a grid the true and the predicted `surface`. Values are in the target's units."""
     figure = Figure(figsize=(4.4 if surface is None else 13.5, 4.0), layout="constrained")
     *maps, scatter = figure.subplots(1, 1 if surface is None else 3, squeeze=False)[0]
-    if surface is not None:
+    if surface is not None and data.grid:
         titles = ("Truth", f"Predicted from {train_count:,} of {len(surface):,} points")
         for axes, values, title in zip(maps, (data.targets, surface), titles, strict=True):
             image = axes.imshow(
