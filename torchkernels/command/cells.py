@@ -1,8 +1,13 @@
 """What the text of one cell means: a number under either decimal mark, a date, or a label."""
 
+import itertools
 import math
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
+
+import numpy as np
 
 MARKS = ".,"
 _SPACES = " \u00a0\u2009\u202f'’"
@@ -26,6 +31,16 @@ def number(cell: str, mark: str) -> float:
     if _NUMBER[mark].fullmatch(cell):
         return float(cell.translate(_PLAIN[mark]))
     return _TRUTHS.get(cell.lower(), math.nan)
+
+
+def numbers(cells: list[str], mark: str) -> np.ndarray | None:
+    """The values where `mark` is the decimal mark, if all are finite numbers."""
+    values: Iterable[float] = (number(cell, mark) for cell in cells)
+    if re.fullmatch(f"[-+0-9eE{mark}]*", "".join(cells)):  # On these characters `float` agrees, and is far quicker.
+        values = (float(cell.replace(",", ".")) for cell in cells)
+    with suppress(ValueError):
+        return np.fromiter(itertools.takewhile(math.isfinite, values), float, len(cells))
+    return None
 
 
 def moment(cell: str) -> datetime | None:

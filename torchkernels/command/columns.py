@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from .cells import MARKS, days, is_value, moment, number
+from .cells import MARKS, days, is_value, moment, number, numbers
 from .tables import DataError, Table
 from .totals import labelled_totals, refuse_unlabelled_total
 
@@ -45,15 +45,7 @@ def read_columns(table: Table, names: list[str], decimal: str | None = None) -> 
 
 def _numbers(table: Table, name: str, cells: list[str], marks: str) -> dict[str, np.ndarray]:
     """The column's values under each decimal mark that suits all its cells."""
-    readings = {}
-    for mark in marks:
-        values = []
-        for cell in cells:
-            if not math.isfinite(value := number(cell, mark)):
-                break
-            values.append(value)
-        else:
-            readings[mark] = np.array(values)
+    readings = {mark: values for mark in marks if (values := numbers(cells, mark)) is not None}
     if readings:
         return readings
     faults = {mark: [i for i, cell in enumerate(cells) if not math.isfinite(number(cell, mark))] for mark in marks}
