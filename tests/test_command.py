@@ -146,8 +146,8 @@ def test_predict_answers_in_the_tables_own_dialect_and_leaves_totals_blank(capsy
 def test_predict_writes_a_file_but_not_over_what_it_reads(folder, tmp_path):
     folder("new.csv", "depth,load\n1,100\n")
     shutil.copy(RELEASED / "model.pt", tmp_path)
-    for taken in ("new.csv", "model.pt"):
-        with pytest.raises(SystemExit, match="other than the model and the table"):
+    for taken in ("new.csv", "model.pt", "runs/other/model.pt"):
+        with pytest.raises(SystemExit, match="other than a model and the table"):
             main(["predict", "model.pt", "new.csv", "--output", taken])
     main(["predict", "model.pt", "new.csv", "--output", "out/new.csv.gz"])
     written = gzip.decompress((tmp_path / "out/new.csv.gz").read_bytes()).decode()
@@ -164,6 +164,14 @@ def test_a_table_with_dates_needs_no_config(folder, capsys):
     for text, message in [("day\n45323\n", "holds numbers, but .* ISO dates"), ("when\n2024-02-01\n", "no column")]:
         with pytest.raises(SystemExit, match=message):
             predict(capsys, text, "runs/Sales.2024")
+
+
+def test_the_units_of_a_table_do_not_matter(folder, capsys):
+    folder("table.csv", "a,y\n" + "".join(f"{i}e200,{math.sin(i / 3):.4f}e-200\n" for i in range(20)))
+    main(["fit", "table.csv"])
+    assert float(predict(capsys, "a\n4.5e200\n", "runs/table")[1][1]) * 1e200 == pytest.approx(math.sin(1.5), 0.02)
+    with pytest.raises(SystemExit, match=r"Line 3 .* overflows"):
+        predict(capsys, "a\n1e200\n1e300\n", "runs/table")
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -19,15 +19,17 @@ from .storage import claimed, describe, replace, store
 from .tables import DataError
 from .training import train
 
+BUILT_IN = ("terrain", "synthetic")
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".xls", ".xlsx", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar"}
 
 
 def run(path: Path | None, output: Path | None, **data_keys: Any) -> None:
     """`path` is a config or a table. `data_keys` that are not None replace those of the config."""
     config, name = _read_job(path)
-    config = config.model_copy(
-        update={"data": config.data.model_copy(update={key: value for key, value in data_keys.items() if value})}
-    )
+    given = {key: value for key, value in data_keys.items() if value}
+    if given and config.data.source in BUILT_IN:
+        raise DataError(f"--{min(given)} applies to a table, and this job fits the {config.data.source} data.")
+    config = config.model_copy(update={"data": config.data.model_copy(update=given)})
     device = choose_device(config.device)
     with joined(device):
         _fit(config, path, output or config.output or Path("runs", name), device)
@@ -46,7 +48,7 @@ def _read_job(path: Path | None) -> tuple[Config, str]:
 
 def _fit(config: Config, path: Path | None, output: Path, device: torch.device) -> None:
     started, source = time.monotonic(), config.data.source
-    table = None if source in ("terrain", "synthetic") or path is None else path.parent / Path(source).expanduser()
+    table = None if source in BUILT_IN or path is None else path.parent / Path(source).expanduser()
     data = _load_data(config, table)
     training, test = _split(config, len(data.targets))
     torch.manual_seed(config.seed)
@@ -104,7 +106,8 @@ def _split(config: Config, rows: int) -> tuple[Tensor, Tensor]:
 
 def _make_model(config: Config, data: Dataset, training: Tensor, device: torch.device) -> Model:
     table = torch.cat([data.inputs, data.targets[:, None]], 1)[training]
-    centre, spread = table.mean(0), table.std(0)
+    unit = 2.0 ** torch.frexp(table.abs().amax(0)).exponent.sub(1).double()  # Exact, and keeps the squares in range.
+    centre, spread = (table / unit).mean(0) * unit, (table / unit).std(0) * unit
     spread = torch.where(spread > 0, spread, 1)
     table = ((table - centre) / spread).to(device, getattr(torch, config.dtype))
     kernel = make_kernel(config.kernel, len(data.input_names))

@@ -28,7 +28,8 @@ class Model(gpytorch.models.ExactGP):
         return self._in_units(self._posterior(inputs).mean)
 
     def _posterior(self, inputs: Tensor) -> gpytorch.distributions.MultivariateNormal:
-        return self.eval()(((inputs - self.centre[:-1]) / self.spread[:-1]).to(self.train_targets))
+        with gpytorch.settings.debug(False):  # It warns if the inputs are those of training.
+            return self.eval()(((inputs - self.centre[:-1]) / self.spread[:-1]).to(self.train_targets))
 
     def _in_units(self, values: Tensor) -> Tensor:
         return values.cpu().double() * self.spread[-1] + self.centre[-1]

@@ -27,8 +27,11 @@ def predict_saved(path: Path | str, inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 def run(model: Path, table: Path, output: Path | None, encoding: str | None, decimal: str | None) -> None:
     model, encoding = model / "model.pt" if model.is_dir() else model, encoding or "utf-8"
-    if output and output.exists() and (not output.is_file() or output.samefile(model) or output.samefile(table)):
-        raise StorageError(f"--output must name a file other than the model and the table, not {output}.")
+    if output and (
+        output.suffix == ".pt"
+        or (output.exists() and (not output.is_file() or output.samefile(model) or output.samefile(table)))
+    ):
+        raise StorageError(f"--output must name a file other than a model and the table, not {output}.")
     content = _with_predictions(model, table, encoding, decimal).encode(encoding)
     if output:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -42,6 +45,7 @@ def _with_predictions(model: Path, path: Path, encoding: str, decimal: str | Non
     stored, table = load(model, "model", MODEL_KEYS), read_table(path, encoding)
     *inputs, target = stored["columns"]
     columns = read_columns(table, [table.find(name) for name in inputs], decimal)
+    totals = set(columns.total_lines)
     added: list[list[str]] = []
     if len(columns.values):
         for name, kind in zip(inputs, columns.kinds, strict=True):
@@ -49,12 +53,15 @@ def _with_predictions(model: Path, path: Path, encoding: str, decimal: str | Non
                 raise DataError(f"In {path}, column {name!r} holds {kind}, but the model was fitted to {fitted}.")
         device = choose_device("cpu" if stored["config"]["device"] == "cpu" else "auto")
         predictions = torch.stack(rebuild(stored, device).predict(torch.tensor(columns.values)), 1)
+        if len(failed := (~predictions.isfinite()).nonzero()):
+            line = [row.line for row in table.rows if row.line not in totals][failed[0, 0]]
+            raise DataError(f"Line {line} of {path} is so far from the fitted data that its prediction overflows.")
         added = [[repr(value).replace(".", columns.mark) for value in pair] for pair in predictions.tolist()]
 
     suffixes = itertools.chain([""], (f"_{count}" for count in itertools.count(2)))
     choices = ([f"{target}_mean{suffix}", f"{target}_std{suffix}"] for suffix in suffixes)
     names = next(pair for pair in choices if not set(pair) & set(table.names))
-    pairs, totals = iter(added), set(columns.total_lines)
+    pairs = iter(added)
     rows = [Row(line, cells + (["", ""] if line in totals else next(pairs))) for line, cells in table.rows]
     return table._replace(names=table.names + names, rows=rows).as_text()
 

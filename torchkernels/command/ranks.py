@@ -1,6 +1,7 @@
 """Under torchrun every rank computes, and the first alone reports and touches the output folder."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -20,7 +21,8 @@ def leads() -> bool:
 
 def report(text: str) -> None:
     if leads():
-        print(text, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # A console may lack the letters of a column's name.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def from_leader(work: Callable[[], T]) -> T:

@@ -8,7 +8,7 @@ from torch import Tensor
 def summary(truth: Tensor, mean: Tensor, deviation: Tensor, spread: Tensor) -> str:
     """All are in the target's units, and `spread` is its standard deviation."""
     errors = truth - mean
-    rmse, scores = errors.square().mean().sqrt(), errors / deviation
+    rmse, scores = (errors / spread).square().mean().sqrt() * spread, errors / deviation
     density = (scores.square() / 2 + deviation.log()).mean() + math.log(2 * math.pi) / 2
     return (
         f"Held-out RMSE: {rmse:.4g} ({rmse / spread:.4f} standard deviations), on {len(truth):,} points\n"

@@ -74,6 +74,6 @@ def _by_adam(model: Model, config: Config, checkpoints: Checkpoints, state: dict
         loss = -mll(model(*model.train_inputs), model.train_targets)
         loss.backward()
         optimiser.step()
-        bar.set_postfix(loss=f"{loss.item():.4f}", points=len(model.train_targets))
+        bar.set_postfix(loss=f"{loss.item():.4f}", points=len(model.train_targets), refresh=False)
         checkpoints.write_if_due(step=step + 1, optimiser=optimiser.state_dict())
     model.set_train_data(x, y, strict=False)
