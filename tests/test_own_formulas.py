@@ -11,6 +11,9 @@ from torchkernels.testing import check_kernel, relative_error
 OPERATIONS = {
     "trigonometry": lambda r, a: torch.sin(a * r) + r.cos() + torch.tan(r / 10) + torch.sinc(r),
     "hyperbolic": lambda r, a: torch.tanh(a * r) + torch.sinh(r) / torch.cosh(r) + torch.sigmoid(-a * r),
+    "angles": lambda r, a: (
+        torch.asin(r / 4) + (1 - r / 2).arccos() + torch.atan(a * r) + torch.atan2(r - 1, a - r) + torch.erf(a * r - 2)
+    ),
     "logarithms": lambda r, a: torch.log(a + r) + torch.log2(1 + r) + torch.expm1(-r) + torch.exp2(-r) + 2**-r,
     "roots": lambda r, a: torch.sqrt(a * r) + (a + r).rsqrt() + torch.reciprocal(1 + r.square()) + (1 + r) ** -2,
     "branches": lambda r, a: (
@@ -51,6 +54,23 @@ def test_traced_operations_agree_with_torch(name, dtype, backend):
     assert (
         relative_error(gps.gradient(actual.square().sum(), kernel), gps.gradient(expected.square().sum(), kernel))
         < tolerance
+    )
+
+
+@pytest.mark.parametrize("backend", ["numba", "triton"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "function", [torch.asin, torch.acos, torch.atan, torch.special.erf, lambda u: torch.atan2(u, 1 - u.abs())]
+)
+def test_inverse_angles_and_erf_keep_every_digit_over_their_whole_range(function, dtype, backend):
+    sizes = torch.cat([torch.logspace(-30, 18, 200), torch.linspace(0, 7, 701), 1 - torch.logspace(-7, -1, 30)])
+    u = torch.cat([sizes, -sizes, torch.tensor([torch.nan])]).to(device_of(backend), dtype)
+    with tk.settings.backend(backend):
+        kernel = tk.WaveletKernel(function).to(u)
+        kernel.raw_lengthscale.data.fill_(32)  # A power of two, and softplus leaves it as it is.
+        actual = kernel(32 * u, u.new_zeros(1)).to_dense()[:, 0]
+    torch.testing.assert_close(
+        actual.double(), function(u.double()), rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True
     )
 
 

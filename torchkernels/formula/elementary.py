@@ -40,6 +40,22 @@ def _sine_tail(n: int) -> float:
     return (-1) ** (n + 1) / math.factorial(2 * n + 3)
 
 
+def _atan_tail(n: int) -> float:
+    return (-1) ** (n + 1) / (2 * n + 3)
+
+
+def _erf_series(n: int) -> float:
+    return 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1)
+
+
+@cache
+def _scaled_erfc(dtype: torch.dtype) -> tuple[float, ...]:
+    """exp(x²)·erfc(x) for x in [1, 6], as a polynomial in t = 5.6/(1 + x) − 1.8, which then fills [−1, 1]."""
+    exact = np.vectorize(lambda t: math.exp((x := 5.6 / (t + 1.8) - 1) ** 2) * math.erfc(x))
+    chebyshev = np.polynomial.Chebyshev.interpolate(exact, 6 if dtype == torch.float32 else 17)
+    return tuple(chebyshev.convert(kind=np.polynomial.Polynomial).coef)
+
+
 def exp2(x: Expr, dtype: torch.dtype) -> Expr:
     # At the clamp's ends the power of two is exactly 0 and infinity.
     top = math.frexp(torch.finfo(dtype).max)[1]
@@ -90,6 +106,31 @@ def sine(x: Expr, dtype: torch.dtype, shift: float = 0.0) -> Expr:
     rest = clamp(x - multiple * pi_high - multiple * math.sin(pi_high), -1.6, 1.6)
     sign = 1 - 4 * absolute(half_turns / 2 - node("round", half_turns / 2))
     return sign * rest * polynomial(square(rest), (1, *_economised(_sine_tail, 0, 2.56, dtype)))
+
+
+def atan2(y: Expr, x: Expr, dtype: torch.dtype) -> Expr:
+    """Folded into an angle within π/8 of 0 or of π/4, which takes one division. The sign of a zero is ignored."""
+    rise, run = absolute(y), absolute(x)
+    low, high = if_less(run, rise, run, rise), if_less(run, rise, rise, run)
+    edge = math.tan(math.pi / 8) * high
+    ratio = if_less(edge, low, low - high, low) / if_less(edge, low, low + high, if_equal(high, 0, 1, high))
+    angle = ratio * polynomial(square(ratio), (1, *_economised(_atan_tail, 0, 0.172, dtype)))
+    angle = if_less(edge, low, angle + math.pi / 4, angle)
+    angle = if_less(run, rise, math.pi / 2 - angle, angle)
+    angle = if_less(x, 0, math.pi - angle, angle)
+    return if_less(y, 0, -angle, angle)
+
+
+def other_leg(x: Expr) -> Expr:
+    """√(1 − x²), with all its digits near ±1."""
+    return sqrt((1 - x) * (1 + x))
+
+
+def erf(x: Expr, dtype: torch.dtype) -> Expr:
+    size = clamp(absolute(x), high=6)  # Beyond it, erf is 1 in float64.
+    near = x * polynomial(square(x), _economised(_erf_series, 0, 1, dtype))
+    far = 1 - node("exp", -square(size)) * polynomial(5.6 / (1 + size) - 1.8, _scaled_erfc(dtype))
+    return if_less(size, 1, near, if_less(x, 0, -far, far))
 
 
 def spherical_bessel(s: Expr, order: int, dtype: torch.dtype) -> Expr:

@@ -1,5 +1,6 @@
 """The operations that formulas are made of: each one's derivative, and its spelling on every backend."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from . import elementary
-from .elementary import LN2
+from .elementary import LN2, other_leg
 from .graph import ONE, ZERO, Expr, if_equal, if_less, node, ordered, rewrite, square
 
 
@@ -107,6 +108,26 @@ PRIMITIVES: dict[str, Primitive] = {
     "sin": Primitive(lambda _, a: [node("cos", a)], torch.sin, expansion=_unary(elementary.sine)),
     "cos": Primitive(lambda _, a: [-node("sin", a)], torch.cos, expansion=_unary(elementary.sine, shift=0.5)),
     "tanh": Primitive(lambda result, a: [1 - square(result)], torch.tanh, expansion=_unary(elementary.tanh)),
+    "atan2": Primitive(
+        lambda _, y, x: (x / (square(x) + square(y)), -y / (square(x) + square(y))),
+        torch.atan2,
+        expansion=lambda call, dtype: elementary.atan2(call.args[0], call.args[1], dtype),
+    ),
+    "asin": Primitive(
+        lambda _, a: [1 / other_leg(a)],
+        torch.asin,
+        expansion=_unary(lambda a, _: node("atan2", a, other_leg(a))),
+        singular=True,
+    ),
+    "acos": Primitive(
+        lambda _, a: [-1 / other_leg(a)],
+        torch.acos,
+        expansion=_unary(lambda a, _: node("atan2", other_leg(a), a)),
+        singular=True,
+    ),
+    "erf": Primitive(
+        lambda _, a: [2 / math.sqrt(math.pi) * node("exp", -square(a))], torch.erf, expansion=_unary(elementary.erf)
+    ),
     # These two take a squared distance, in which their derivatives at 0 are finite and free of cancellation.
     "matern": Primitive(
         _matern_slope, expansion=lambda call, _: elementary.half_integer_matern(call.args[0], *call.data), singular=True

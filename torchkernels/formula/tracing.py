@@ -31,12 +31,15 @@ def _extreme(a: Expr, b: Expr, largest: bool) -> Expr:
     return if_equal(b, b, chosen, b)
 
 
-def _applying(op: str) -> Callable[[Expr], Expr]:
-    return lambda a: node(op, a)
+def _applying(op: str) -> Callable[..., Expr]:
+    return lambda *args: node(op, *args)
 
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
     **{op: _applying(op) for op in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "floor")},
+    **{name: _applying(op) for op in ("asin", "acos", "atan2") for name in (op, f"arc{op[1:]}")},
+    **dict.fromkeys(("atan", "arctan"), lambda a: node("atan2", a, ONE)),
+    "erf": _applying("erf"),
     "add": graph.add,
     "sub": graph.subtract,
     "mul": graph.multiply,
