@@ -117,6 +117,70 @@ def composite(k, x, y):
     return first.outputscale[..., None, None] * seasonal + rough + dot(x, y, third.variance)
 
 
+def spectral_mixture(k, x, y):
+    phases = 2 * math.pi * (x - y).unsqueeze(-2)
+    means, scales = (value[..., None, None, :, 0, :] for value in (k.mixture_means, k.mixture_scales))
+    components = torch.exp(-((phases * scales) ** 2) / 2) * torch.cos(phases * means)
+    return (k.mixture_weights[..., None, None, :, None] * components).sum(-2).prod(-1)
+
+
+def wendland(k, x, y):
+    r, j = norm(scaled(k, x, y)), x.shape[-1] // 2 + 4
+    cubic = 15 + 15 * (j + 3) * r + (6 * j * j + 36 * j + 45) * r**2 + (j + 1) * (j + 3) * (j + 5) * r**3
+    return (1 - r).clamp(min=0) ** (j + 3) * cubic / 15
+
+
+def task_matrix(k):
+    return k.covar_factor @ k.covar_factor.mT + k.var.diag_embed()
+
+
+def index(k, x, y):
+    rows, columns = (torch.nn.functional.one_hot(side[..., 0].long(), k.var.shape[-1]).to(x) for side in (x, y))
+    return rows[..., 0, :] @ task_matrix(k) @ columns[..., 0, :, :].mT
+
+
+def coregionalised(k, x, y):
+    blocks = sum(
+        reference(part.data_covar_module, x, y)[..., :, None, :, None]
+        * task_matrix(part.task_covar_module)[..., None, :, None, :]
+        for part, reference in zip(k.covar_module_list, (rbf, matern_reference), strict=True)
+    )
+    return blocks.flatten(-4, -3).flatten(-2)
+
+
+def chord(x, y):
+    """By the haversine formula."""
+    half = torch.deg2rad(x - y) / 2
+    ring = torch.deg2rad(x[..., 1]).cos() * torch.deg2rad(y[..., 1]).cos()
+    return 2 * power(half[..., 1].sin() ** 2 + ring * half[..., 0].sin() ** 2, 0.5)
+
+
+def one_hot(points):
+    return torch.nn.functional.one_hot(points.unflatten(-1, (-1, 3)).argmax(-1), 3).flatten(-2).to(points)
+
+
+class Gibbs(tk.FormulaKernel):
+    """The Gaussian kernel, under a lengthscale exp(slopeᵀx)."""
+
+    slope = tk.Hyperparameter(0.3, tk.Unconstrained(), per_axis=True)
+    stationary = False
+
+    def express(self, pair, slope):
+        def length(x):
+            return (x * slope.unsqueeze(-2)).sum(-1, keepdim=True).exp()
+
+        def profile(r, product, squares):
+            return (2 * product / squares) ** (pair.num_dims / 2) * torch.exp(-(r**2) / squares)
+
+        squares = pair.sum(lambda x: length(x) ** 2)
+        return pair.apply(profile, pair.distance(), product=pair.dot(features=length), squares=squares)
+
+
+def gibbs(k, x, y):
+    a, b = (dot(side, 1, k.slope).exp() for side in (x, y))
+    return (2 * a * b / (a * a + b * b)) ** (x.shape[-1] / 2) * torch.exp(-dot(x - y, x - y) / (a * a + b * b))
+
+
 class Bump(tk.DistanceKernel):
     sharpness = tk.Hyperparameter(2.5)
 
@@ -135,6 +199,8 @@ class Case(NamedTuple):
     make: object
     reference: object
     tabulated: bool = False
+    domain: dict | None = None
+    """What `check_kernel` needs to make its inputs."""
 
 
 def ard(d):
@@ -251,6 +317,15 @@ CASES = {
         lambda d, **o: Damped(**ard(d), **o),
         lambda k, x, y: (torch.cos(k.rate[..., None, None] * scaled(k, x, y)) / scaled(k, x, y).cosh()).prod(-1),
     ),
+    "user-general": Case(lambda d, **o: Gibbs(ard_num_dims=d, **o), gibbs),
+    "PiecewisePolynomial": Case(
+        lambda d, **o: tk.PiecewisePolynomialKernel(3, ard_num_dims=d, lengthscale=torch.linspace(2, 3, d), **o),
+        wendland,
+    ),
+    "Cosine": Case(
+        lambda d, **o: tk.CosineKernel(period_length=1.7, **o),
+        lambda k, x, y: torch.cos(math.pi * norm(x - y) / k.period_length),
+    ),
     "dynaml.RBF": Case(
         lambda d, **o: dynaml.RBFKernel(1.3, **o),
         lambda k, x, y: (-(norm(x - y) ** 2) / (2 * scalar(k.sigma) ** 2)).exp(),
@@ -348,5 +423,49 @@ CASES = {
     "mlkernels.Sigmoid": Case(
         lambda d, **o: mlkernels.SigmoidKernel(0.5, 0.3, **o),
         lambda k, x, y: (scalar(k.a) * dot(x, y) + scalar(k.c)).tanh(),
+    ),
+}
+
+# Kernels with inputs of their own kind, several outputs, or a k(x, x) that is learnt.
+OTHER_CASES = {
+    "SpectralMixture": Case(
+        lambda d, **o: tk.SpectralMixtureKernel(
+            2,
+            d,
+            mixture_weights=[0.7, 0.4],
+            mixture_means=torch.linspace(0.1, 0.6, 2 * d).view(2, 1, d),
+            mixture_scales=torch.linspace(0.25, 0.1, 2 * d).view(2, 1, d),
+            **o,
+        ),
+        spectral_mixture,
+    ),
+    "Constant": Case(
+        lambda d, **o: tk.ConstantKernel(constant=1.7, **o), lambda k, x, y: scalar(k.constant) + 0 * dot(x, y)
+    ),
+    "Index": Case(
+        lambda d, **o: tk.IndexKernel(4, 2, **o), index, domain={"num_dims": 1, "inputs": lambda x: (9 * x).floor() % 4}
+    ),
+    "Index-many": Case(
+        lambda d, **o: tk.IndexKernel(40, 2, **o),
+        index,
+        domain={"num_dims": 1, "inputs": lambda x: (30 * x).floor() % 40},
+    ),
+    "Categorical": Case(
+        lambda d, **o: tk.CategoricalKernel(**ard(d), **o),
+        lambda k, x, y: torch.exp(-((x != y) / k.lengthscale.unsqueeze(-2)).mean(-1)),
+        domain={"inputs": lambda x: (2 * x).round()},
+    ),
+    "HammingIMQ": Case(
+        lambda d, **o: tk.HammingIMQKernel(3, alpha=0.8, beta=1.4, **o),
+        lambda k, x, y: (scalar(1 + k.alpha) / (scalar(k.alpha) + 4 - dot(x, y))) ** scalar(k.beta),
+        domain={"num_dims": 12, "inputs": one_hot},
+    ),
+    "LCM": Case(
+        lambda d, **o: tk.LCMKernel([tk.RBFKernel(**ard(d), **o), tk.MaternKernel(1.5)], 2, [1, 2], **o), coregionalised
+    ),
+    "Spherical": Case(
+        lambda d, **o: tk.SphericalKernel(tk.MaternKernel(1.5, lengthscale=3000, **o), 6371),
+        lambda k, x, y: matern(6371 * chord(x, y) / k.base_kernel.lengthscale, 1.5),
+        domain={"num_dims": 2, "inputs": lambda x: x.tanh() * x.new_tensor([300, 90])},
     ),
 }

@@ -1,16 +1,17 @@
 import pytest
 import torch
-from catalogue import BACKENDS, CASES, device_of
+from catalogue import BACKENDS, CASES, OTHER_CASES, device_of
 
 import torchkernels as tk
 from torchkernels.backends.blocked import BlockedTiles
 from torchkernels.testing import check_kernel
 
 DTYPES = [torch.float32, torch.float64]
+ALL_CASES = CASES | OTHER_CASES
 
 
 def check(name, backend, dtype, num_dims=3, **options):
-    case = CASES[name]
+    case = ALL_CASES[name]
     kernel = case.make(num_dims, **options)
     if "batch_shape" in options:
         for raw in kernel.parameters():
@@ -21,23 +22,23 @@ def check(name, backend, dtype, num_dims=3, **options):
     check_kernel(
         kernel,
         case.reference,
-        num_dims=num_dims,
         backend=backend,
         dtype=dtype,
         device=device_of(backend),
         tolerances=tolerances,
+        **{"num_dims": num_dims} | (case.domain or {}),
     )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_contract(name, backend, dtype):
     check(name, backend, dtype)
 
 
 @pytest.mark.parametrize("backend", ["auto", "numba"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_batched_parameters(name, backend):
     check(name, backend, torch.float32, batch_shape=torch.Size([2]))
 
@@ -62,21 +63,32 @@ def test_tensor_cores(name, num_dims, dtype, tensor_cores):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("name", "num_dims"),
-    [("Laplacian", 14), ("RBF-Linf", 13), ("user-axes", 13), ("Wavelet", 25), ("dynaml.Periodic", 1)],
+    [
+        ("Laplacian", 14),
+        ("RBF-Linf", 13),
+        ("user-axes", 13),
+        ("Wavelet", 25),
+        ("dynaml.Periodic", 1),
+        ("Cosine", 1),
+    ],
 )
 def test_other_dimensions(name, num_dims, backend):
     check(name, backend, torch.float32, num_dims)
 
 
+def test_a_spectral_mixture_too_long_for_one_pass():
+    check("SpectralMixture", "numba", torch.float32, 12)
+
+
 def test_catalogue_covers_every_exported_kernel():
-    covered = {type(module) for case in CASES.values() for module in case.make(3).modules()}
+    covered = {type(module) for case in ALL_CASES.values() for module in case.make(3).modules()}
     exported = {
         getattr(module, name)
         for module in (tk, tk.dynaml, tk.mlkernels)
         for name in module.__all__
         if name.endswith("Kernel")
     }
-    assert exported - covered == {tk.DistanceKernel, tk.DotProductKernel, tk.AxisProductKernel, tk.MultitaskKernel}
+    assert exported - covered == {tk.DistanceKernel, tk.DotProductKernel, tk.AxisProductKernel, tk.FormulaKernel}
 
 
 @pytest.mark.parametrize("name", ["Matern-5/2", "Composite", "Polynomial"])

@@ -10,7 +10,7 @@ import gps
 import gpytorch
 import pytest
 import torch
-from catalogue import CASES
+from catalogue import CASES, OTHER_CASES
 from gpytorch import kernels as stock
 
 import torchkernels as tk
@@ -24,40 +24,80 @@ NAMESAKES = {
     "PeriodicKernel": {"ard_num_dims": 3},
     "LinearKernel": {"ard_num_dims": 3},
     "PolynomialKernel": {"power": 2},
+    "SpectralMixtureKernel": {"num_mixtures": 2, "ard_num_dims": 3},
+    **{f"PiecewisePolynomialKernel {q}": {"q": q, "ard_num_dims": 3} for q in range(4)},
+    "CosineKernel": {},
+    "ConstantKernel": {},
+    "IndexKernel": {"num_tasks": 4, "rank": 2},
+    "HammingIMQKernel": {"vocab_size": 3},
+    "LCMKernel": {"num_tasks": 2, "rank": [1, 2]},
 }
+
+
+def namesakes(name, batch=()):
+    """GPyTorch's and ours from the same seed, and two sets of points for them."""
+    made, kind, batch_shape = [], name.split()[0], {"batch_shape": torch.Size(batch)}
+    for k in (stock, tk):
+        torch.manual_seed(0)
+        more = {"base_kernels": [k.RBFKernel(**batch_shape), k.RQKernel()]} if kind == "LCMKernel" else batch_shape
+        made.append(getattr(k, kind)(**NAMESAKES[name], **more).double())
+    domain = {"IndexKernel": OTHER_CASES["Index"], "HammingIMQKernel": OTHER_CASES["HammingIMQ"]}.get(kind)
+    domain = domain.domain if domain else {"num_dims": 3, "inputs": lambda x: x / 2}
+    return *made, *[domain["inputs"](torch.randn(n, domain["num_dims"]).double()) for n in (300, 290)]
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 @pytest.mark.parametrize("to_stock", [False, True])
 @pytest.mark.parametrize("name", NAMESAKES)
 def test_namesakes_exchange_state_with_gpytorch(name, to_stock, batch):
-    theirs, ours = (getattr(k, name)(**NAMESAKES[name], batch_shape=torch.Size(batch)).double() for k in (stock, tk))
+    # GPyTorch's Hamming kernel broadcasts a batch of parameters along the rows.
+    theirs, ours, x, y = namesakes(name, () if name == "HammingIMQKernel" else batch)
     assert isinstance(ours, type(theirs))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     source, target = (ours, theirs) if to_stock else (theirs, ours)
     for raw in source.parameters():
         raw.data.normal_()
     target.load_state_dict(source.state_dict())
-    x, y = torch.randn(300, 3).double(), torch.randn(290, 3).double()
     values = [kernel(x, y).to_dense() for kernel in (ours, theirs)]
     assert relative_error(*values) < 1e-12
     assert relative_error(gps.gradient(values[0].sum(), ours), gps.gradient(values[1].sum(), theirs)) < 1e-10
 
 
+@pytest.mark.parametrize("name", NAMESAKES)
+def test_stock_namesakes_store_no_matrix_inside_our_composites(name):
+    theirs, _, x, y = namesakes(name)
+    matrix = tk.ScaleKernel(theirs, outputscale=2).double()(x, y).evaluate_kernel()
+    assert max(tensor.numel() for tensor in matrix.representation()) < 20 * len(x)
+    assert relative_error(matrix.to_dense(), 2 * theirs(x, y).to_dense()) < 1e-6
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("diag", [False, True])
-@pytest.mark.parametrize("name", ["RBFKernel", "MaternKernel", "RQKernel", "PeriodicKernel", "LinearKernel"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "RBFKernel",
+        "MaternKernel",
+        "RQKernel",
+        "PeriodicKernel",
+        "LinearKernel",
+        "CosineKernel",
+        "SpectralMixtureKernel",
+    ],
+)
 def test_last_dim_is_batch(name, diag):
+    options = {"num_mixtures": 2} if name == "SpectralMixtureKernel" else {}
     theirs, ours = (
-        k.ScaleKernel(getattr(k, name)(ard_num_dims=3, batch_shape=torch.Size([2]))).double() for k in (stock, tk)
+        k.ScaleKernel(getattr(k, name)(**options, ard_num_dims=3, batch_shape=torch.Size([2]))).double()
+        for k in (stock, tk)
     )
     for raw in theirs.parameters():
         raw.data.normal_()
     ours.load_state_dict(theirs.state_dict())
     x = torch.randn(2, 7, 3).double()
-    assert (
-        relative_error(*[kernel(x, diag=diag, last_dim_is_batch=True).to_dense() for kernel in (ours, theirs)]) < 1e-7
-    )
+    expected = theirs(x, last_dim_is_batch=True).to_dense()
+    expected = expected.diagonal(dim1=-2, dim2=-1) if diag else expected
+    assert relative_error(ours(x, diag=diag, last_dim_is_batch=True).to_dense(), expected) < 1e-7
 
 
 def test_constructor_applies_values_and_rejects_unknown_keywords():
@@ -213,14 +253,15 @@ def test_models_with_priors_can_be_copied_and_pickled_after_predicting(make, sol
             assert relative_error(torch.stack(gps.predict(twin, test_x)), expected) < 2e-3
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | OTHER_CASES)
 def test_state_dict_and_pickle_round_trip(name):
-    source, target, file = CASES[name].make(3), CASES[name].make(3), io.BytesIO()
+    case = (CASES | OTHER_CASES)[name]
+    source, target, file, domain = case.make(3), case.make(3), io.BytesIO(), case.domain or {}
     for raw in source.parameters():
         raw.data += 0.1 * torch.rand_like(raw)
     torch.save(source.state_dict(), file)
     target.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    x = torch.rand(6, 3)
+    x = domain.get("inputs", torch.clone)(torch.rand(6, domain.get("num_dims", 3)))
     for twin in (target, pickle.loads(pickle.dumps(source))):
         assert torch.equal(twin(x).to_dense(), source(x).to_dense())
 

@@ -4,14 +4,18 @@ from . import dynaml, mlkernels, settings
 from .errors import IndefiniteKernelError, SolverError
 from .formula.tracing import UntraceableFormulaWarning
 from .kernels.anchored import AnchoredKernel
-from .kernels.composite import AdditiveKernel, MultitaskKernel, ProductKernel, ScaleKernel
+from .kernels.base import FormulaKernel
+from .kernels.compact import PiecewisePolynomialKernel
+from .kernels.composite import AdditiveKernel, LCMKernel, MultitaskKernel, ProductKernel, ScaleKernel
 from .kernels.constraints import NonNegative, Unconstrained, UpTo
 from .kernels.declared import AxisProductKernel, DistanceKernel, DotProductKernel
-from .kernels.dot_product import ExponentiatedKernel, LinearKernel, PolynomialKernel, SigmoidKernel
+from .kernels.discrete import CategoricalKernel, HammingIMQKernel, IndexKernel
+from .kernels.dot_product import ConstantKernel, ExponentiatedKernel, LinearKernel, PolynomialKernel, SigmoidKernel
 from .kernels.hyperparameters import Hyperparameter
 from .kernels.mahalanobis import MahalanobisKernel
 from .kernels.matern import MaternKernel
-from .kernels.oscillating import GaussianSpectralKernel, PeriodicKernel, WaveletKernel
+from .kernels.oscillating import CosineKernel, GaussianSpectralKernel, PeriodicKernel, WaveletKernel
+from .kernels.pair import Pair
 from .kernels.radial import (
     CauchyKernel,
     ExponentialKernel,
@@ -25,21 +29,30 @@ from .kernels.radial import (
     StudentTKernel,
     WaveKernel,
 )
+from .kernels.spectral_mixture import SpectralMixtureKernel
+from .kernels.spherical import SphericalKernel
 
 __all__ = [
     "AdditiveKernel",
     "AnchoredKernel",
     "AxisProductKernel",
+    "CategoricalKernel",
     "CauchyKernel",
+    "ConstantKernel",
+    "CosineKernel",
     "DistanceKernel",
     "DotProductKernel",
     "ExponentialKernel",
     "ExponentiatedKernel",
+    "FormulaKernel",
     "GammaExponentialKernel",
     "GammaRationalKernel",
     "GaussianSpectralKernel",
+    "HammingIMQKernel",
     "Hyperparameter",
     "IndefiniteKernelError",
+    "IndexKernel",
+    "LCMKernel",
     "LaplacianKernel",
     "LinearKernel",
     "LogKernel",
@@ -47,7 +60,9 @@ __all__ = [
     "MaternKernel",
     "MultitaskKernel",
     "NonNegative",
+    "Pair",
     "PeriodicKernel",
+    "PiecewisePolynomialKernel",
     "PolynomialKernel",
     "PowerKernel",
     "ProductKernel",
@@ -56,6 +71,8 @@ __all__ = [
     "ScaleKernel",
     "SigmoidKernel",
     "SolverError",
+    "SpectralMixtureKernel",
+    "SphericalKernel",
     "StudentTKernel",
     "Unconstrained",
     "UntraceableFormulaWarning",

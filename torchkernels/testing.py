@@ -10,7 +10,9 @@ from torch import Tensor
 from . import settings
 
 Reference = Callable[[Any, Tensor, Tensor], Tensor]
-"""(kernel, x, y) -> k(x, y), for float64 points that broadcast against each other: (..., n, 1, d), (..., 1, m, d)."""
+"""(kernel, x, y) -> k(x, y), for float64 points that broadcast against each other: (..., n, 1, d), (..., 1, m, d).
+
+For a kernel with several outputs at each point, it gives the whole matrix."""
 
 TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-12, 1e-10)}
 """The accuracy contract for values and for gradients."""
@@ -33,6 +35,7 @@ def check_kernel(
     dtype: torch.dtype = torch.float32,
     device: str | torch.device = "cpu",
     tolerances: tuple[float, float] | None = None,
+    inputs: Callable[[Tensor], Tensor] = lambda points: points,
 ) -> None:
     """Raises AssertionError unless `kernel` keeps the accuracy contract on `backend`.
 
@@ -43,18 +46,24 @@ def check_kernel(
         reference: An independent formula in differentiable torch. Without one, the kernel is compared with itself on
             the torch backend in float64, which finds faults of precision but not mistakes in its formula.
         tolerances: For values and for gradients, in place of the contract's.
+        inputs: Turns random points of about unit length into ones that the kernel accepts, such as categories.
     """
     kernel = deepcopy(kernel).to(device, dtype)
     with settings.backend(backend):
-        _Battery(kernel, reference, num_dims, tolerances or TOLERANCES[dtype]).run()
+        _Battery(kernel, reference, num_dims, tolerances or TOLERANCES[dtype], inputs).run()
 
 
 class _Battery:
     def __init__(
-        self, kernel: Any, reference: Reference | None, num_dims: int, tolerances: tuple[float, float]
+        self,
+        kernel: Any,
+        reference: Reference | None,
+        num_dims: int,
+        tolerances: tuple[float, float],
+        inputs: Callable[[Tensor], Tensor],
     ) -> None:
         self.kernel, self.reference, self.num_dims, self.tolerances = kernel, reference, num_dims, tolerances
-        self.wide = deepcopy(kernel).double()
+        self.wide, self.inputs = deepcopy(kernel).double(), inputs
         self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape: int) -> Tensor:
@@ -63,7 +72,7 @@ class _Battery:
         return values.to(next(self.kernel.parameters()))[..., ::2]
 
     def points(self, *shape: int) -> Tensor:
-        return self.random(*shape, self.num_dims).mul_(self.num_dims**-0.5)
+        return self.inputs(self.random(*shape, self.num_dims).mul_(self.num_dims**-0.5))
 
     def expected(self, x1: Tensor, x2: Tensor) -> Tensor:
         if self.reference is not None:
@@ -97,6 +106,7 @@ class _Battery:
     def run(self) -> None:
         x, y = self.points(71), self.points(83)
         x[5] = x[4] = y[70]
+        outputs = self.kernel(x).size(-1) // len(x)
         with torch.no_grad():
             matrix, expected = self.kernel(x).to_dense(), self.expected(x.double(), x.double())
             self.require("an entry", ((matrix - expected).abs().max() / expected.abs().max()).item())
@@ -109,11 +119,11 @@ class _Battery:
                 eigenvalues = torch.linalg.eigvalsh(expected)
                 self.require("definiteness", (-eigenvalues.min() / eigenvalues.max()).item())
         self.compare("K(x, y)", lambda matrix: matrix.to_dense(), [x, y])
-        self.compare("K(x, x) @ v", lambda matrix, v: matrix @ v, [x], self.random(71, 3))
+        self.compare("K(x, x) @ v", lambda matrix, v: matrix @ v, [x], self.random(71 * outputs, 3))
         batch = (1,) * len(self.kernel.batch_shape)
         self.compare(
             "a batch of K(x, y) @ v",
             lambda matrix, v: matrix @ v,
             [self.points(2, *batch, 35), y[40:]],
-            self.random(43, 1),
+            self.random(43 * outputs, 1),
         )

@@ -310,7 +310,7 @@ class FormulaKernel(Kernel):
             cls.has_lengthscale = "lengthscale" in cls.hyperparameters
 
     def express(self, pair: Pair, *args: Any, **values: Any) -> Expr:
-        """k(x, y), from the hyperparameters' current values, each shaped (*batch, count)."""
+        """k(x, y), built from the `pair` and each hyperparameter's value by name, shaped (*batch, count)."""
         raise NotImplementedError
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator as operators
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any, ClassVar, Self
 
@@ -21,19 +22,35 @@ from ..operators.hosted import hosted
 from ..operators.kernel import fusable_form, fuse
 from ..operators.kronecker import KroneckerOperator
 from .base import Kernel
-from .dot_product import LinearKernel, PolynomialKernel
+from .compact import PiecewisePolynomialKernel
+from .discrete import CategoricalKernel, HammingIMQKernel, IndexKernel
+from .dot_product import ConstantKernel, LinearKernel, PolynomialKernel
 from .hyperparameters import Hyperparameter, Value
 from .lazy import diagonal_of, result_dtype
 from .matern import MaternKernel
-from .oscillating import PeriodicKernel
+from .oscillating import CosineKernel, PeriodicKernel
 from .precision import in_float64
 from .radial import RBFKernel, RQKernel
+from .spectral_mixture import SpectralMixtureKernel
+
+_NAMESAKES: dict[str, type[Kernel]] = {}
+
+
+def stand_in(*classes: type[Kernel]) -> None:
+    """Lets `as_ours` put each class in the place of GPyTorch's or BoTorch's of the same name."""
+    _NAMESAKES.update({ours.__name__: ours for ours in classes})
 
 
 def as_ours(kernel: AnyKernel) -> AnyKernel:
     """A stock namesake, seen as our class of the same name. The view shares the kernel's state, and is not kept."""
-    namesake = _NAMESAKES.get(type(kernel))
-    if namesake is None or (namesake is PolynomialKernel and not float(kernel.power).is_integer()):
+    name = type(kernel).__name__
+    is_stock = type(kernel) is getattr(gpytorch.kernels, name, None) or type(kernel).__module__.startswith("botorch.")
+    if not is_stock or (namesake := _NAMESAKES.get(name)) is None:
+        return kernel
+    if issubclass(namesake, PolynomialKernel) and not float(kernel.power).is_integer():
+        return kernel
+    # GPyTorch's ignores them, and ours obeys them.
+    if namesake is MultitaskKernel and kernel.data_covar_module.active_dims is not None:
         return kernel
     if "forward" in vars(kernel) or "covar_dist" in vars(kernel):
         return kernel
@@ -50,8 +67,8 @@ def child_operator(
         x1, x2 = Kernel.select(kernel, x1, x2)
     options = {"diag": False, "last_dim_is_batch": last_dim_is_batch, **params}
     # A solve magnifies the rounding of a stored matrix, which unlike a formula cannot be evaluated again.
-    narrow = x1.dtype == x2.dtype == torch.float32 and has_float64(x1.device)
-    if narrow and (wide := in_float64(kernel)) is not None:
+    widens = x1.dtype == x2.dtype in (torch.float32, torch.float64) and has_float64(x1.device)
+    if widens and (wide := in_float64(kernel)) is not None:
         wide_x1 = x1.double()
         found = adopt(wide.forward(wide_x1, wide_x1 if x1 is x2 else x2.double(), **options))
         return found.type(result_dtype(x1, x2, kernel.parameters()))
@@ -70,9 +87,21 @@ def _diagonal(kernel: AnyKernel, x1: Tensor, x2: Tensor, last_dim_is_batch: bool
 
 def validity(kernel: AnyKernel, num_dims: int) -> bool | None:
     kernel = as_ours(kernel)
-    if isinstance(kernel, Kernel):
-        return kernel.is_positive_definite(num_dims)
-    return True if type(kernel) in (gpytorch.kernels.IndexKernel, gpytorch.kernels.ConstantKernel) else None
+    return kernel.is_positive_definite(num_dims) if isinstance(kernel, Kernel) else None
+
+
+def _joint_validity(parts: Iterable[AnyKernel], num_dims: int) -> bool | None:
+    answers = [validity(part, num_dims) for part in parts]
+    # An indefinite part does not settle it: the other parts may make up for it.
+    return answers[0] if len(answers) == 1 else True if all(answers) else None
+
+
+def takes_float64(kernel: AnyKernel) -> bool:
+    """Whether it is known to accept float64 points under float32 parameters. A user's `forward` may not."""
+    kernel = as_ours(kernel)
+    if not isinstance(kernel, Kernel):
+        return in_float64(kernel) is not None
+    return not kernel.overrides("forward") and all(map(takes_float64, kernel.child_kernels()))
 
 
 class _Scale(Hyperparameter):
@@ -153,9 +182,7 @@ class _Combination(Kernel):
         return reduce(operators.mul if self.product else operators.add, parts)
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
-        answers = [validity(kernel, self.active_count(num_dims)) for kernel in self.kernels]
-        # An indefinite part does not settle it: the other parts may make up for it.
-        return answers[0] if len(answers) == 1 else True if all(answers) else None
+        return _joint_validity(self.kernels, self.active_count(num_dims))
 
 
 class AdditiveKernel(_Combination, gpytorch.kernels.AdditiveKernel):
@@ -182,9 +209,7 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
         **options: Any,
     ) -> None:
         self._set_up(**options)
-        self.task_covar_module = gpytorch.kernels.IndexKernel(
-            num_tasks, rank, prior=task_covar_prior, batch_shape=self.batch_shape
-        )
+        self.task_covar_module = IndexKernel(num_tasks, rank, prior=task_covar_prior, batch_shape=self.batch_shape)
         self.data_covar_module, self.num_tasks = data_covar_module, num_tasks
 
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
@@ -205,17 +230,40 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
         return {"num_tasks": self.num_tasks}
 
 
-_NAMESAKES: dict[type, type[Kernel]] = {
-    getattr(gpytorch.kernels, ours.__name__): ours
-    for ours in (
-        RBFKernel,
-        MaternKernel,
-        RQKernel,
-        PeriodicKernel,
-        LinearKernel,
-        PolynomialKernel,
-        ScaleKernel,
-        AdditiveKernel,
-        ProductKernel,
-    )
-}
+class LCMKernel(Kernel, gpytorch.kernels.LCMKernel):
+    """A sum of `MultitaskKernel`s, one for each of the `base_kernels`. A drop-in for GPyTorch's, in linear memory.
+
+    Args:
+        rank: That of every task covariance, or a list with one for each.
+    """
+
+    def __init__(
+        self,
+        base_kernels: Sequence[AnyKernel],
+        num_tasks: int,
+        rank: int | Sequence[int] = 1,
+        task_covar_prior: Prior | None = None,
+        **options: Any,
+    ) -> None:
+        if not len(base_kernels) or not all(isinstance(kernel, AnyKernel) for kernel in base_kernels):
+            raise ValueError(f"base_kernels must be one or more kernels, not {base_kernels!r}.")
+        ranks = rank if isinstance(rank, Sequence) else [rank] * len(base_kernels)
+        if len(ranks) != len(base_kernels):
+            raise ValueError(f"rank has {len(ranks)} entries, and base_kernels has {len(base_kernels)}.")
+        self._set_up(**options)
+        self.covar_module_list = torch.nn.ModuleList(
+            MultitaskKernel(kernel, num_tasks, own, task_covar_prior, batch_shape=self._batch_shape)
+            for kernel, own in zip(base_kernels, ranks, strict=True)
+        )
+
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+        parts = [child_operator(part, x1, x2, last_dim_is_batch, **params) for part in self.covar_module_list]
+        return reduce(operators.add, parts)
+
+    def is_positive_definite(self, num_dims: int) -> bool | None:
+        return _joint_validity(self.covar_module_list, self.active_count(num_dims))
+
+
+stand_in(RBFKernel, MaternKernel, RQKernel, PiecewisePolynomialKernel, LinearKernel, PolynomialKernel, ConstantKernel)
+stand_in(PeriodicKernel, CosineKernel, SpectralMixtureKernel, IndexKernel, CategoricalKernel, HammingIMQKernel)
+stand_in(ScaleKernel, AdditiveKernel, ProductKernel, MultitaskKernel, LCMKernel)

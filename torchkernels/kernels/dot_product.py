@@ -1,5 +1,6 @@
-"""Kernels of the dot product t = Σ variance · x · y."""
+"""Kernels of the dot product t = Σ variance · x · y, and the constant."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
@@ -8,9 +9,12 @@ from gpytorch.constraints import Interval
 from gpytorch.priors import Prior
 from torch import Tensor
 
+from ..formula.graph import Expr
+from .base import FormulaKernel
 from .constraints import NonNegative
 from .declared import DotProductKernel
 from .hyperparameters import Default, Hyperparameter, Value
+from .pair import Pair
 
 SIGMOID_FLAW = "tanh of a dot product is indefinite for all parameters. Use PolynomialKernel or ExponentiatedKernel."
 
@@ -19,6 +23,29 @@ def positive_integer(name: str, value: Any) -> int:
     if torch.as_tensor(value).numel() != 1 or not (float(value).is_integer() and value >= 1):
         raise ValueError(f"{name} must be a positive integer, not {value}.")
     return int(value)
+
+
+class ConstantKernel(FormulaKernel, gpytorch.kernels.ConstantKernel):
+    """The same `constant` for all pairs. A drop-in for GPyTorch's."""
+
+    constant = Hyperparameter(None)
+    positive_definite = smooth = decays = True
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] | None = None,
+        constant_prior: Prior | None = None,
+        constant_constraint: Interval | None = None,
+        active_dims: Sequence[int] | None = None,
+        *,
+        constant: Value | None = None,
+        **options: Any,
+    ) -> None:
+        options |= {"constant_prior": constant_prior, "constant_constraint": constant_constraint}
+        super().__init__(batch_shape=batch_shape, active_dims=active_dims, constant=constant, **options)
+
+    def express(self, pair: Pair, **values: Tensor) -> Expr:
+        return pair.scalar(values["constant"])
 
 
 class LinearKernel(DotProductKernel, gpytorch.kernels.LinearKernel):

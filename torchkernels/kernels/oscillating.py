@@ -53,6 +53,39 @@ def periodic(pair: Pair, rates: Tensor, sharpness: Tensor) -> Expr:
     return node("exp", -squared_sines(pair, rates, sharpness.sqrt()))
 
 
+class _SharedByAxes(Hyperparameter):
+    def event_shape(self, kernel: Any) -> tuple[int, ...]:
+        return 1, 1
+
+
+class CosineKernel(FormulaKernel, gpytorch.kernels.CosineKernel):
+    """cos(π‖x − y‖/p), whose period is 2p. A covariance in one dimension only. A drop-in for GPyTorch's."""
+
+    period_length = _SharedByAxes(None, per_axis=True)
+    positive_definite = smooth = True
+
+    def __init__(
+        self,
+        period_length_prior: Prior | None = None,
+        period_length_constraint: Interval | None = None,
+        *,
+        period_length: Value | None = None,
+        **options: Any,
+    ) -> None:
+        options |= {"period_length_prior": period_length_prior, "period_length_constraint": period_length_constraint}
+        super().__init__(period_length=period_length, **options)
+
+    def express(self, pair: Pair, **values: Tensor) -> Expr:
+        if pair.num_dims > 1:
+            return node("cos", pair.distance(math.pi / values["period_length"]))
+        return pair.cosines(lambda x: pair.offset(x) * (math.pi / values["period_length"].double().unsqueeze(-2)))[0]
+
+    def flaw(self, num_dims: int) -> str | None:
+        if num_dims == 1:
+            return None
+        return "The cosine of a distance is valid only in one dimension. Use GaussianSpectralKernel, or active_dims."
+
+
 class GaussianSpectralKernel(FormulaKernel):
     """cos(2π μᵀτ) · exp(−2π² Σᵢ σᵢ²τᵢ²), with τ = x − y, any `frequency` μ and `bandwidth` σ > 0.
 

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ..formula import graph
-from ..formula.graph import Expr
-from ..formula.terms import PRODUCT, Term, formula, norm_terms
+from ..formula.graph import WEIGHT, Expr, X, Y
+from ..formula.terms import PRODUCT, SUM, Term, formula, norm_terms
 from ..formula.tracing import trace
 from ..operators.kernel import KernelOperator, concatenate
 
 Features = Callable[[Tensor], Tensor]
 
 _norm_terms = lru_cache(maxsize=1024)(norm_terms)
+_GAP = graph.absolute(X - Y)
+_MISMATCH = graph.if_less(0, _GAP, WEIGHT, _GAP)  # The gap is otherwise 0 or NaN.
 
 
 def _width(tensor: Tensor) -> int:
@@ -24,9 +26,11 @@ def _width(tensor: Tensor) -> int:
 
 
 class Pair:
-    """A symbolic pair of points. Its methods return expressions, and note the tensors that those refer to.
+    """A symbolic pair of points x and y, from which `FormulaKernel.express` builds k(x, y).
 
-    Weights are shaped (..., axes), or (..., 1) for all axes. `features` maps float64 points to new ones.
+    Its methods return expressions, which take arithmetic, and torch's functions through `apply`. Weights are shaped
+    (..., axes), or (..., 1) for all axes. `features` maps float64 points (..., n, d) to (..., n, axes), each point on
+    its own, in any torch operations. It runs once for each point, and the method then sees its result as the point.
     """
 
     def __init__(self, points: list[Tensor], dtype: torch.dtype) -> None:
@@ -46,8 +50,16 @@ class Pair:
         """A parameter, shaped (..., 1)."""
         return graph.parameter(self.table(value))
 
-    def apply(self, function: Callable[..., Any], argument: Expr, **values: Tensor | float) -> Expr:
-        """A `function` in torch operations, of an expression and of parameters shaped (..., 1) or fixed numbers."""
+    def scalars(self, values: Tensor) -> list[Expr]:
+        """Several parameters, shaped (..., count)."""
+        start = self.table(values)
+        return [graph.parameter(start + index) for index in range(_width(values))]
+
+    def apply(self, function: Callable[..., Any], argument: Expr, **values: Expr | Tensor | float) -> Expr:
+        """An elementwise `function` in torch operations, of expressions, parameters shaped (..., 1) and numbers."""
+        for name, value in values.items():
+            if torch.is_tensor(value) and value.shape[-1:] != (1,):
+                raise ValueError(f"{name} must have shape (..., 1) to be used in a formula, not {tuple(value.shape)}.")
         symbols = {
             name: self.scalar(value) if torch.is_tensor(value) else graph.wrap(value) for name, value in values.items()
         }
@@ -61,9 +73,20 @@ class Pair:
         self._terms += terms
         return factor * value
 
-    def dot(self, weights: Tensor | None = None) -> Expr:
+    def sum(self, features: Features | None = None) -> Expr:
+        """Σ (x + y)."""
+        axis, size = self._place(features)
+        return self._term(Term(SUM, axis, self._weights(None, size), size, fixed_weight=True))
+
+    def mismatches(self, weights: Tensor | None = None, features: Features | None = None) -> Expr:
+        """Σ weights · [x ≠ y], for positive weights."""
+        axis, size = self._place(features)
+        weight = self._weights(weights, size)
+        return self._term(Term(_MISMATCH, axis, weight, size, distance=True, fixed_weight=weights is None))
+
+    def dot(self, weights: Tensor | None = None, features: Features | None = None) -> Expr:
         """Σ weights · x · y."""
-        axis, size = self._place(None)
+        axis, size = self._place(features)
         if weights is not None and weights.shape[-1] == size:
             return self._term(Term(PRODUCT, axis, self.table(weights), size))
         # A shared weight stands outside the sum, where it keeps its gradient at 0.
@@ -96,6 +119,8 @@ class Pair:
         return points - origin if origin.shape[-2] else points
 
     def operator(self, profile: Expr, smooth: bool, decays: bool, refuse: Callable[[], None] | None) -> KernelOperator:
+        if not self._axes:
+            self._place(lambda points: points.detach()[..., :0])
         parameters = concatenate(self._parameters, 1).to(self.dtype)
         sides = [
             concatenate([features[side] for _, features in self._axes.values()], 2) for side in range(len(self.points))
@@ -110,7 +135,7 @@ class Pair:
     def _place(self, features: Features | None) -> tuple[int, int]:
         """The first axis and the number of axes of the `features`."""
         if features not in self._axes:
-            mapped = self.points if features is None else [features(side.double()) for side in self.points]
+            mapped = self.points if features is None else [_mapped(features, side) for side in self.points]
             self._axes[features] = self._num_axes, mapped
             self._num_axes += _width(mapped[0])
         first, mapped = self._axes[features]
@@ -119,7 +144,18 @@ class Pair:
     def _weights(self, weights: Tensor | None, size: int) -> int:
         if weights is None:
             return self.table(self.points[0].new_ones(size, dtype=self.dtype))
+        if weights.shape[-1] not in (1, size):
+            raise ValueError(f"{weights.shape[-1]} weights do not fit {size} axes. Give one, or one for each.")
         return self.table(weights if weights.shape[-1] == size else weights.expand(*weights.shape[:-1], size))
+
+
+def _mapped(features: Features, points: Tensor) -> Tensor:
+    mapped = features(points.double())
+    if mapped.dim() < 2 or mapped.shape[-2] != points.shape[-2]:
+        raise ValueError(
+            f"features must give a row for each point, but made {tuple(mapped.shape)} of {tuple(points.shape)}."
+        )
+    return mapped.double()
 
 
 def circle(phases: Features) -> Features:

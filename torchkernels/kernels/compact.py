@@ -1,0 +1,48 @@
+"""A kernel that is exactly 0 beyond its lengthscale."""
+
+from functools import partial
+from typing import Any
+
+import gpytorch
+from torch import Tensor
+
+from ..formula.graph import Expr
+from .base import FormulaKernel
+from .hyperparameters import Hyperparameter, Value
+from .pair import Pair
+
+
+def _wendland(r: Tensor, j: int, q: int) -> Tensor:
+    """Rasmussen and Williams (2006), equation 4.21. For q = 2 they have j² + 4j + 3, and GPyTorch has 5j + 3."""
+    coefficients = [
+        [],
+        [j + 1],
+        [j + 2, (5 * j + 3) / 3],
+        [j + 3, (6 * j**2 + 36 * j + 45) / 15, (j**3 + 9 * j**2 + 23 * j + 15) / 15],
+    ][q]
+    r = r.clamp(max=1)
+    return (1 - r) ** (j + q) * sum((c * r**power for power, c in enumerate(coefficients, 1)), 1)
+
+
+class PiecewisePolynomialKernel(FormulaKernel, gpytorch.kernels.PiecewisePolynomialKernel):
+    """(1 − r)₊^(j + q) times a polynomial of degree q, where j = ⌊d/2⌋ + q + 1. A drop-in for GPyTorch's.
+
+    Args:
+        q: The smoothness: 0, 1, 2 or 3.
+    """
+
+    lengthscale = Hyperparameter(None, per_axis=True)
+    positive_definite = decays = True
+
+    def __init__(self, q: int = 2, *, lengthscale: Value | None = None, **options: Any) -> None:
+        if q not in (0, 1, 2, 3):
+            raise ValueError(f"q must be 0, 1, 2 or 3, not {q!r}.")
+        super().__init__(lengthscale=lengthscale, **options)
+        self.q = int(q)
+
+    def express(self, pair: Pair, **values: Tensor) -> Expr:
+        profile = partial(_wendland, j=pair.num_dims // 2 + self.q + 1, q=self.q)
+        return pair.apply(profile, pair.distance(values["lengthscale"].reciprocal()))
+
+    def settings_repr(self) -> dict[str, Any]:
+        return {"q": self.q}
