@@ -26,6 +26,8 @@ from .operators.eager import eager
 from .operators.exact import ExactOperator, NoisyOperator, adopt
 from .operators.hosted import to_host
 from .prediction.freshness import brings_strategy, fresh_caches, one_grid
+from .private import is_symbolic
+from .solvers import plan
 
 Method = Callable[..., Any]
 WRAPPERS: dict[tuple[type, str], tuple[Method, Callable[..., bool]]] = {}
@@ -128,6 +130,7 @@ def _call_prior(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
 @_wraps(gpytorch.models.ExactGP, "__call__", _predicts)
 def _predict_exactly(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
     """GPyTorch keeps its caches until `train` is called, and chooses the strategy by the outermost kernel."""
+    plan.release(model)
     modules = list(model.modules())
     with one_grid(model, modules, args, kwargs), fresh_caches(model, modules, kwargs):
         return original(model, *args, **kwargs)
@@ -150,14 +153,19 @@ def _log_prob(original: Method, distribution: MultivariateNormal, value: Tensor)
     return likelihood.log_prob(distribution, value)
 
 
-def _may_miss_targets(_: Any, function_dist: Any, *__: Any, **___: Any) -> bool:
-    return settings.observation_nan_policy.value() != "ignore" and _is_ours(function_dist)
-
-
-@_wraps(gpytorch.mlls.ExactMarginalLogLikelihood, "forward", _may_miss_targets)
-def _loss_without_missing(_: Method, mll: Any, function_dist: Any, target: Tensor, *params: Any, **kwargs: Any) -> Any:
-    """The original refuses "fill"."""
-    output = likelihood.adopted(mll.likelihood(function_dist, *params, **kwargs))
-    flat = torch.flatten(target, -len(output.event_shape))
-    density = likelihood.log_prob(output, flat, likelihood.missing_entries(flat))
-    return mll._add_other_terms(density, params) / output.event_shape.numel()
+@_wraps(
+    gpytorch.mlls.ExactMarginalLogLikelihood, "forward", lambda _, function_dist, *__, **___: _is_ours(function_dist)
+)
+def _loss(original: Method, mll: Any, function_dist: Any, target: Tensor, *params: Any, **kwargs: Any) -> Any:
+    """Only here is it known which model a density belongs to. The original also refuses "fill"."""
+    with plan.planned(mll.model):
+        if settings.observation_nan_policy.value() == "ignore":
+            density = original(mll, function_dist, target, *params, **kwargs)
+        else:
+            output = likelihood.adopted(mll.likelihood(function_dist, *params, **kwargs))
+            flat = torch.flatten(target, -len(output.event_shape))
+            density = likelihood.log_prob(output, flat, likelihood.missing_entries(flat))
+            density = mll._add_other_terms(density, params) / output.event_shape.numel()
+    if not is_symbolic():
+        plan.record(mll.model, density)
+    return density

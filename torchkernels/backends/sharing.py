@@ -49,12 +49,3 @@ def from_first_rank(numbers: Sequence[float], group: Any, device: torch.device) 
     message = torch.tensor(numbers, dtype=torch.float64, device=device)
     dist.broadcast(message, group_src=0, group=group)
     return message.tolist()
-
-
-def generator(group: Any, device: torch.device) -> torch.Generator | None:
-    """Random numbers that are the same on every rank. None stands for torch's default generator."""
-    if group is None:
-        return None
-    seed = torch.randint(2**62, (1,), device=device)
-    dist.broadcast(seed, group_src=0, group=group)
-    return torch.Generator(device).manual_seed(int(seed))

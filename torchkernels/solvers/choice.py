@@ -20,6 +20,8 @@ from .iterative import Iterative
 from .kronecker import Diagonalised
 from .low_rank import LowRank
 from .masks import Observed
+from .plan import next_plan
+from .probing import Probing
 from .tasks import CorrelatedTasks, IndependentTasks
 
 _STOCK_CHOLESKY_SIZE = 800  # GPyTorch's default. Any other value is the user's choice.
@@ -118,4 +120,7 @@ def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int 
             keep=not training,
         )
     seconds = cost.training_seconds(size, dtype) if training else cost.cholesky_seconds(size)
-    return Handover(Iterative(covariance, noise, seconds if wanted is None and fits else math.inf), cholesky)
+    allowance = seconds if wanted is None and fits else math.inf
+    if training:
+        return Handover(Probing(covariance, noise, allowance, next_plan(noise, covariance.dtype)), cholesky)
+    return Handover(Iterative(covariance, noise, allowance), cholesky)

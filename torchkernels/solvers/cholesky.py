@@ -64,7 +64,8 @@ class Cholesky(Solver):
             # A failed factorisation gives NaN here.
             if rounding.item() <= (LOSS_ROUNDING if dtype == torch.float32 else LOSS_TOLERANCE):
                 return LogDensity(*[part.double() for part in found])
-        require_finite(covariance=self.covariance._diagonal(), noise=self.noise, **{"right-hand side": rhs})
+        with torch.no_grad():
+            require_finite(covariance=self.covariance.to_dense(), noise=self.noise, **{"right-hand side": rhs})
         raise ill_conditioned("the loss") if rounding.isfinite() else indefinite("its Cholesky factorisation failed")
 
     def _attempt(self, rhs: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:

@@ -30,6 +30,7 @@ class Unconverged(Exception):
 
 class Solution(NamedTuple):
     vectors: Tensor
+    residuals: Tensor
     steps: Tensor
     """(iterations, columns), as is `ratios`. They are the Lanczos coefficients in another form."""
     ratios: Tensor
@@ -75,7 +76,7 @@ def conjugate_gradients(
         if not (smallest_step >= 0 and reduction < math.inf):
             raise Breakdown
         if worst <= 1:
-            return Solution(solution, taken, torch.stack(ratios), longest_step)
+            return Solution(solution, residual, taken, torch.stack(ratios), longest_step)
         remaining = iteration * math.log(worst) / -math.log(reduction) if 0 < reduction < 1 else math.inf
         if impatient and iteration >= TRIAL_ITERATIONS and iteration + remaining / 2 > limit:
             break

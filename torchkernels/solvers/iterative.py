@@ -11,21 +11,8 @@ from linear_operator import settings as linear_settings
 from torch import Tensor
 from torch.linalg import vecdot
 
-from .. import settings
-from ..backends import sharing
 from ..errors import SolverError
-from .accuracy import (
-    LOGDET_TOLERANCE,
-    LOSS_ROUNDING,
-    LOSS_TOLERANCE,
-    TRAINING_TOLERANCE,
-    Goal,
-    ill_conditioned,
-    indefinite,
-    loss_resolution,
-    loss_rounding,
-    require_finite,
-)
+from .accuracy import Goal, ill_conditioned, indefinite, require_finite
 from .conjugate_gradients import (
     TRIAL_ITERATIONS,
     Breakdown,
@@ -33,20 +20,16 @@ from .conjugate_gradients import (
     Solution,
     Unconverged,
     conjugate_gradients,
-    log_quadratures,
 )
 from .costs import costs
 from .covariance import Covariance, widened
-from .estimate import Estimate, with_gradients
-from .interface import Answer, LogDensity, Solver
+from .interface import Answer, Solver
 from .local import LocalVariances
 from .masks import UNOBSERVED
 from .preconditioner.building import Preconditioner, entry_rounding
+from .preconditioner.neighbourhoods import Neighbours
 
-PROBES = 15  # With the targets, they fill the 16 columns that tensor cores take at once.
-_MAX_EXPECTED_PROBES = 256  # Beyond this many, the probes' own spread is asked first.
-_MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
-_MAX_ENERGY = LOSS_ROUNDING * 2 / TRAINING_TOLERANCE**2  # Per point. Beyond it, the loss needs a tighter solve.
+_SEED = 1_618_033  # Any will do. A fixed one makes answers repeatable, and the same on every rank.
 _DEFAULT_ITERATIONS = 1000  # GPyTorch's `max_cg_iterations`.
 _SUSPECT_ITERATIONS = 120  # Neighbours that need more, as for a sum over axes, may do more harm than good.
 _MISJUDGEMENT = 2  # The factor by which the estimates of time may be off.
@@ -81,12 +64,8 @@ class Iterative(Solver):
         """The factor by which the preconditioner has been seen to understate errors."""
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("preconditioner", "generator", "_local")
+        rebuilt = ("preconditioner", "_local")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
-
-    @cached_property
-    def generator(self) -> torch.Generator | None:
-        return sharing.generator(settings.process_group.value(), self.noise.device)
 
     @cached_property
     def wide_covariance(self) -> Covariance:
@@ -104,7 +83,11 @@ class Iterative(Solver):
     def preconditioner(self) -> Preconditioner:
         if (self.noise < entry_rounding(self.variances, self.covariance.dtype)).any():
             self.covariance = self.wide_covariance
-        return self._escalating(lambda: Preconditioner(self.covariance, self.variances, self.noise, self.generator))
+        return self._escalating(self._build)
+
+    def _build(self, neighbours: bool = True, known: Neighbours | None = None) -> Preconditioner:
+        generator = torch.Generator(self.noise.device).manual_seed(_SEED)
+        return Preconditioner(self.covariance, self.variances, self.noise, generator, neighbours, known)
 
     @cached_property
     def _local(self) -> LocalVariances:
@@ -117,6 +100,7 @@ class Iterative(Solver):
             pass
         except Breakdown:
             if self.covariance.dtype == torch.float64:
+                require_finite(covariance=self._multiply(torch.ones_like(self.noise)[:, None], self.covariance))
                 raise indefinite("even in float64, the iterative solver met negative curvature or stalled") from None
             self.covariance, self.slack, self.trusts_neighbours = self.wide_covariance, 1.0, False
             vars(self).pop("preconditioner", None)
@@ -125,7 +109,7 @@ class Iterative(Solver):
     def _reconsider_neighbours(self, needed: float) -> None:
         """Takes a preconditioner of higher rank without them, if that promises fewer iterations than are `needed`."""
         self.trusts_neighbours = True
-        other = Preconditioner(self.covariance, self.variances, self.noise, self.generator, neighbours=False)
+        other = self._build(neighbours=False)
         if other.outlook.iterations < needed:
             self.preconditioner, self.slack = other, 1.0
 
@@ -185,7 +169,9 @@ class Iterative(Solver):
             ) from None
         self.allowance -= (len(found.steps) + self._check_iterations()) * each
         self.slack = max(self.slack, found.longest_step)
-        return found._replace(vectors=found.vectors.mul_(squares.sqrt()))
+        return found._replace(
+            vectors=found.vectors.mul_(squares.sqrt()), residuals=found.residuals.mul_(squares.sqrt())
+        )
 
     def _error(self, whitened_residual: Tensor) -> Tensor:
         return vecdot(whitened_residual, self.preconditioner.solve(whitened_residual), dim=0)
@@ -260,59 +246,6 @@ class Iterative(Solver):
         if len(rest):
             explained[rest] = self._answer(rhs[:, rest], _of_columns(goal, rest)).energy
         return explained
-
-    def _log_density(self, rhs: Tensor) -> LogDensity:
-        require_finite(**{"right-hand side": rhs})
-        with torch.no_grad():
-            estimate = self._escalating(lambda: self._estimate(rhs))
-        return with_gradients(estimate, self.covariance, self.given_noise, rhs)
-
-    def _estimate(self, rhs: Tensor) -> Estimate:
-        """Takes as many random probes as the log-determinant's tolerance needs."""
-        preconditioner, given, seconds = self.preconditioner, rhs.shape[1], self.allowance
-        whitening, asked = preconditioner.whitening, linear_settings.cg_tolerance.value()
-        tolerance = min(TRAINING_TOLERANCE, asked)
-
-        def allowed(energy: Tensor) -> Tensor:
-            return tolerance**2 * energy.clamp_max(_MAX_ENERGY * self.size) + self.size * loss_resolution(
-                energy, self.size
-            )
-
-        # More columns in one solve cost less than a second solve.
-        expected = 2 * preconditioner.outlook.spread**2 / (self.size * LOGDET_TOLERANCE**2)
-        blocks = round(min(expected, _MAX_EXPECTED_PROBES) / (PROBES + 1))
-        probes = preconditioner.sample(
-            max(PROBES, (PROBES + 1) * blocks - 1, linear_settings.num_trace_samples.value())
-        )
-        whitened = torch.cat([whitening.apply(rhs), probes], 1) if given else probes
-        found = self._iterate(whitened, allowed, seconds)
-        residual = whitened - self._whitened_multiply(found.vectors)
-        energy, error = vecdot(found.vectors, whitened + residual, dim=0), self._error(residual)
-        if not (error <= min(_MAX_ROUNDING, 10 * tolerance) ** 2 * energy).all():
-            raise Breakdown
-        samples, solved = log_quadratures(found, slice(given, None)), found.vectors[:, given:]
-
-        missing = math.ceil(float(samples.var()) / LOGDET_TOLERANCE**2) - len(samples)
-        # With two thirds of the probes, the standard error is within a quarter of its goal.
-        if missing > len(samples) // 2:
-            extra = preconditioner.sample(max(missing, PROBES + 1))
-            more = self._iterate(extra, allowed, seconds)
-            samples = torch.cat([samples, log_quadratures(more, slice(None))])
-            probes, solved = torch.cat([probes, extra], 1), torch.cat([solved, more.vectors], 1)
-
-        solution, quadratic = whitening.apply_transposed(found.vectors)[:, :given], energy[:given]
-        rounding = loss_rounding(self.variances, solution, self.covariance.dtype) - loss_resolution(
-            quadratic, self.size
-        )
-        if self.covariance.dtype == torch.float64 and (rounding > LOSS_TOLERANCE).any():
-            raise ill_conditioned("the loss")
-        coarse = (rounding > LOSS_ROUNDING) | (error[:given] > 2 * allowed(quadratic))
-        if given and (asked <= TRAINING_TOLERANCE or coarse.any()):
-            solution, quadratic = self._refine(rhs, Goal(tolerance, asked if asked < 1 else math.inf), allowed)
-        left, right = (
-            whitening.apply_transposed(side) for side in (solved / len(samples), preconditioner.solve(probes))
-        )
-        return Estimate(solution, quadratic, preconditioner.logdet + self.size * float(samples.mean()), left, right)
 
 
 def _of_columns(goal: Goal, columns: Tensor) -> Goal:

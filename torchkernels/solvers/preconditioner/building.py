@@ -11,6 +11,7 @@ from torch import Tensor
 from ..accuracy import require_finite
 from ..conjugate_gradients import Breakdown
 from ..covariance import Covariance
+from .neighbourhoods import Neighbours, find_neighbours
 from .planning import Planner, Progress
 from .whitening import Diagonal, Vecchia, vecchia
 
@@ -29,19 +30,25 @@ class Preconditioner:
         covariance: Covariance,
         variances: Tensor,
         noise: Tensor,
-        generator: torch.Generator | None,
-        neighbours: bool = True,
+        generator: torch.Generator,
+        neighbours: bool,
+        known: Neighbours | None,
     ) -> None:
+        """`known` are the neighbours of an earlier step, which may still serve."""
         self.generator, self.size = generator, len(noise)
         jitter = entry_rounding(variances, covariance.dtype)
         noise, planner = noise.maximum(jitter).maximum(variances * _LEAST_NOISE), Planner(covariance, neighbours)
         factor, progress = self._pivoted_cholesky(covariance, variances, noise, jitter, planner)
         self.outlook = planner.outlook(progress)
         self.whitening: Diagonal | Vecchia = Diagonal(noise)
+        self.neighbours, self.seconds = None, planner.building_seconds(progress.rank, self.outlook.neighbourhood)
         if neighbourhood := self.outlook.neighbourhood:
             order = torch.randperm(self.size, generator=generator, device=noise.device)
-            positions = planner.search_positions(neighbourhood)
-            self.whitening = vecchia(covariance, factor, noise + jitter, positions, order, neighbourhood)
+            assert planner.positions is not None
+            serves = known is not None and known.serve(planner.positions, neighbourhood)
+            self.neighbours = known if known and serves else find_neighbours(planner.positions, order, neighbourhood)
+            self.whitening = vecchia(covariance, factor, noise + jitter, self.neighbours.index, neighbourhood.ridge)
+            self.seconds += planner.cost.search_seconds(self.size)
         self.whitening.whiten_rows(factor)
         self.factor = factor
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)

@@ -13,10 +13,8 @@ from torch import Tensor
 from ... import memory
 from ..costs import costs
 from ..covariance import Covariance
-from .whitening import Neighbourhood
+from .neighbourhoods import SCATTERED, SPATIAL, Neighbourhood
 
-SPATIAL = Neighbourhood(31, ridge=0.0)  # With the point itself, they fill two vector registers.
-SCATTERED = Neighbourhood(7, ridge=1.0)
 _MAX_SPATIAL_AXES = 4
 _MAX_SEARCHED_AXES = 64
 _NEGLIGIBLE_SPREAD = 0.05  # Of an axis, relative to the widest.
@@ -90,15 +88,17 @@ class Planner:
             return plain
         return Outlook(SCATTERED, iterations, min(_SPREAD_PER_LOG_CROWD * math.log1p(crowd), plain.spread))
 
+    def building_seconds(self, rank: int, neighbourhood: Neighbourhood | None) -> float:
+        """The part of the time to build that grows with the rank."""
+        conditioning = self.cost.conditioning_seconds(self.size, rank, neighbourhood.size) if neighbourhood else 0
+        return _BUILDING_FLOPS * self.size * rank**2 * self.cost.flop + conditioning
+
     def next_block(self, progress: Progress) -> int:
         """How many more pivots to take, or 0 to stop."""
         rank, outlook = progress.rank, self.outlook(progress)
         count = min(max(self.cost.pivots, rank // 2), self.max_rank - rank)
-        building = _BUILDING_FLOPS * self.size * (rank + count) ** 2 * self.cost.flop
-        avoidable = outlook.iterations
-        if outlook.neighbourhood:
-            building += self.cost.conditioning_seconds(self.size, rank + count, outlook.neighbourhood.size)
-        else:
+        building, avoidable = self.building_seconds(rank + count, outlook.neighbourhood), outlook.iterations
+        if not outlook.neighbourhood:
             avoidable -= _FEWEST_ITERATIONS
         if outlook.neighbourhood is SPATIAL and self.axes <= 2:
             avoidable *= _PLANAR_BENEFIT
@@ -113,14 +113,6 @@ class Planner:
     def prefers_neighbours_alone(self, first_block: Progress) -> bool:
         return 0 < self.axes <= 2 and first_block.remainder > _ROUGH_REMAINDER
 
-    def search_positions(self, neighbourhood: Neighbourhood) -> Tensor:
-        """The search for neighbours sorts along three axes, which should hold as much of the spread as three can."""
-        assert self.positions is not None
-        if neighbourhood is SPATIAL:
-            return self.positions
-        components = torch.linalg.eigh((self.positions.mT @ self.positions).cpu()).eigenvectors
-        return self.positions @ components.to(self.positions.device)
-
 
 def _spread_axes(positions: Tensor | None) -> Tensor | None:
     """The axes along which the points spread."""
@@ -128,4 +120,4 @@ def _spread_axes(positions: Tensor | None) -> Tensor | None:
         return None
     spreads, axes = positions.std(0).topk(min(positions.shape[1], _MAX_SEARCHED_AXES))
     count = int((spreads > _NEGLIGIBLE_SPREAD * spreads[0]).sum())
-    return positions[:, axes[:count]] if count else None
+    return positions[:, axes[:count].sort().values] if count else None

@@ -1,7 +1,6 @@
 """The sparse factor U of the preconditioner, which whitens what its low-rank part leaves of a covariance."""
 
 import warnings
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,18 +9,6 @@ from torch.nn.functional import embedding_bag
 from ...backends.blocked import block_elements
 from ..conjugate_gradients import Breakdown
 from ..covariance import Covariance
-from .neighbours import earlier_neighbours
-
-
-class Neighbourhood(NamedTuple):
-    """What each point conditions on."""
-
-    size: int
-    ridge: float
-    """Shrinks the weights: in many dimensions the best ones feed back on each other, and leave U nearly singular.
-
-    It is relative to the variance that the neighbours leave, so a duplicate keeps its weight of nearly 1.
-    """
 
 
 class Diagonal:
@@ -71,18 +58,9 @@ class Vecchia:
             block.copy_(self.apply(block.mT).mT)
 
 
-def vecchia(
-    covariance: Covariance,
-    factor: Tensor,
-    noise: Tensor,
-    positions: Tensor,
-    order: Tensor,
-    neighbourhood: Neighbourhood,
-) -> Vecchia:
-    """Whitens covariance − factorᵀ factor + diag(noise), with each point conditioned on some before it in `order`."""
-    count, ridge = neighbourhood
-    index = order.new_empty(len(order), count + 1)
-    index[order] = torch.cat([order[earlier_neighbours(positions[order], count)], order[:, None]], 1)
+def vecchia(covariance: Covariance, factor: Tensor, noise: Tensor, index: Tensor, ridge: float) -> Vecchia:
+    """Whitens covariance − factorᵀ factor + diag(noise). Each row of `index` is a point's neighbours, then itself."""
+    count = index.shape[1] - 1
     last = noise.new_zeros(count + 1, 1)
     last[-1] = 1
     features = factor.mT.contiguous()
