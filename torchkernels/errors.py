@@ -13,3 +13,7 @@ class NotFiniteError(ValueError, NanError):
 
 class SolverError(NotPSDError):
     """A solve cannot reach its accuracy. BoTorch's fitting retries on this, as on any NotPSDError."""
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit stopped short of an optimum."""

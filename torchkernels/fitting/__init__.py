@@ -1,0 +1,5 @@
+"""Fits an exact GP's parameters."""
+
+from .fit import FitResult, fit
+
+__all__ = ["FitResult", "fit"]

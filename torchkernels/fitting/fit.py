@@ -1,0 +1,181 @@
+"""Chooses the method and the start of a fit, and reports on it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+
+from ..errors import ConvergenceWarning, NotFiniteError
+from ..solvers import plan
+from .coordinates import Array, Coordinates
+from .descent import descend
+from .objective import Objective, Problem, gradient_of
+from .scoring import Outcome, score
+from .search import Search
+from .standard_errors import standard_errors
+from .subsets import explains_something, subsets
+
+MAX_SCORED = 128  # Each parameter is a column of a solve. This many take as long as the gradients that they save.
+_TOLERANCE, _LEAST_TOLERANCE = 1e-4, 1e-5  # In nats a point. Between the two, a fit ends within one nat in all.
+_SUBSET_TOLERANCE = 1e-3  # A subset's optimum is further than this from that of all points.
+_SURELY_BETTER = 0.3  # In nats a point. A subset that gains less may only have lost a start that was fitted already.
+
+
+@dataclass
+class FitResult:
+    """What `fit` found."""
+
+    loss: float
+    """Minus the log marginal likelihood and the log priors, in nats a point, summed over a batch."""
+    evaluations: int
+    """How often the loss and its gradient were computed on all points."""
+    converged: bool
+    _errors: Callable[[], dict[str, Tensor]] = field(repr=False, compare=False)
+
+    @cached_property
+    def standard_errors(self) -> dict[str, Tensor]:
+        """By the names of `model.named_parameters()`, in the units of the constrained values.
+
+        They are computed when first read, in two evaluations for each parameter. A value on its bound has NaN.
+        """
+        return self._errors()
+
+
+def fit(model: Any, callback: Callable[[float], None] | None = None) -> FitResult:
+    """Maximises the marginal likelihood of an `ExactGP` with its priors, in every parameter that requires a gradient.
+
+    The model ends with the best parameters seen, also if this is interrupted, and in the mode that it was in.
+    `callback` gets the loss after each improvement, while the model holds the parameters that gave it.
+    """
+    if not isinstance(model, gpytorch.models.ExactGP):
+        hint = " Fit each of its `models`." if hasattr(model, "models") else ""
+        raise TypeError(f"fit needs an ExactGP, not a {type(model).__name__}.{hint}")
+    if model.train_inputs is None or model.train_targets is None or not model.train_targets.numel():
+        raise ValueError("The model has no training data. Give it some with set_train_data.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("The model has no parameter that requires a gradient, so there is nothing to fit.")
+    with _training(model):
+        objective = Objective(model)
+        problem = objective.problem()
+        search = Search(objective, _coordinates(objective, problem), callback)
+        given = [parameter.detach().clone() for parameter in search.coordinates.parameters]
+        try:
+            outcome = _minimise(search, problem)
+        finally:
+            search.finish()
+            if search.best is None:
+                _put_back(search.coordinates.parameters, given)
+    if outcome.cause is not None:
+        warnings.warn(f"The fit did not converge: {outcome.cause}.", ConvergenceWarning, stacklevel=2)
+    state = [tensor.detach().clone() for tensor in _state(model)]
+    return FitResult(
+        float(search.loss.sum()), search.evaluations, outcome.cause is None, lambda: _errors(search, outcome, state)
+    )
+
+
+@contextmanager
+def _training(model: Any) -> Iterator[None]:
+    was_training = model.training
+    model.train()
+    plan.forget(model)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        plan.forget(model)
+        model.train(was_training)
+
+
+def _state(model: Any) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
+
+
+@torch.no_grad()
+def _put_back(tensors: list[Tensor], values: list[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
+
+
+def _coordinates(objective: Objective, problem: Problem) -> Coordinates:
+    """With a group for each member of a batch, if no parameter is shared among them."""
+    model, batch_shape = objective.model, problem.residuals.shape[:-1]
+    shapes = [parameter.shape for parameter in model.parameters() if parameter.requires_grad]
+    objective.is_plain = next(iter(model.added_loss_terms()), None) is None
+    members = batch_shape.numel()
+    if members == 1 or not objective.is_plain or any(shape[: len(batch_shape)] != batch_shape for shape in shapes):
+        return Coordinates(model)
+    apart = Coordinates(model, members)
+    if apart.size > MAX_SCORED:
+        return Coordinates(model)
+    # A shape may match by chance. The first member's density then depends on parameters in the others' places.
+    few = slice(8)
+    first = problem.covariance.block(few, few).to_dense().square().sum((-2, -1)) + problem.residuals.nansum(-1).sin()
+    return Coordinates(model) if gradient_of(first.flatten()[0], apart)[1:].any() else apart
+
+
+def _minimise(search: Search, problem: Problem) -> Outcome:
+    objective, coordinates = search.objective, search.coordinates
+    scored = objective.is_plain and coordinates.size <= MAX_SCORED
+    start, gained, curvature = _start(search, problem) if scored else (coordinates.start, np.inf, None)
+    search.turn_to(objective)
+    search.evaluations = 0
+    given = (
+        search.attempt(coordinates.start) if gained < _SURELY_BETTER * problem.residuals.shape[:-1].numel() else None
+    )
+    at = search.evaluate(start)
+    if given is not None and (given.loss < at.loss).any():
+        at = search.evaluate(np.where((given.loss < at.loss)[:, None], given.point, start))
+    if not np.isfinite(at.loss).all():
+        raise NotFiniteError(
+            "The loss or its gradient is not finite at the model's parameters. Check them, and the priors."
+        )
+    if not scored:
+        return Outcome(None, descend(search, at))
+    return score(search, at, float(np.clip(1 / objective.size, _LEAST_TOLERANCE, _TOLERANCE)), curvature)
+
+
+def _start(search: Search, problem: Problem) -> tuple[Array, float, Array | None]:
+    """A start from subsets of the data, what it gained on them, and the curvature there."""
+    coordinates, model = search.coordinates, search.objective.model
+    point, gained, curvature = coordinates.start, 0.0, None
+    for subset in subsets(problem):
+        search.turn_to(objective := Objective(model, subset))
+        try:
+            at = search.evaluate(point)
+            found = score(search, at, _SUBSET_TOLERANCE, curvature).curvature
+        except (NotPSDError, ValueError):  # If all the data fail likewise, that is the error to raise.
+            continue
+        assert at.problem is not None and search.best is not None
+        priors = float(objective.prior_loss().sum().detach())
+        if explains_something(at.problem, float(search.loss.sum()) - priors):
+            point, gained, curvature = search.best, gained + float((at.loss - search.loss).sum()), found
+    return point, np.inf if curvature is None else gained, curvature
+
+
+def _errors(search: Search, outcome: Outcome, state: list[Tensor]) -> dict[str, Tensor]:
+    coordinates, objective, model = search.coordinates, search.objective, search.objective.model
+    sizes = np.diff(coordinates.edges)
+    # Where parameters are too many, those with constraints are the hyperparameters.
+    chosen = [outcome.curvature is not None or rule is not None for rule in coordinates.constraints]
+    index = np.flatnonzero(np.repeat(chosen, sizes))
+    if not len(index) or search.best is None:
+        return {}
+    curvature = np.eye(len(index))[None] if outcome.curvature is None else outcome.curvature
+    current, objective.wide = [tensor.detach().clone() for tensor in _state(model)], True
+    try:
+        _put_back(_state(model), state)
+        with _training(model):
+            found = standard_errors(objective, coordinates, search.best, search.loss, curvature, index)
+    finally:
+        _put_back(_state(model), current)
+    return {
+        name: errors for (name, errors), kept in zip(coordinates.by_name(found).items(), chosen, strict=True) if kept
+    }
