@@ -1,13 +1,16 @@
+import itertools
 import re
 import time
 
 import fit
+import numpy as np
 import processes
 import pytest
 import torch
 from benchmarking.cells import read_cells
 
-from torchkernels.command.config import make_kernel, read_config
+from torchkernels.command.config import TERRAIN, make_kernel, read_config
+from torchkernels.command.model import Model
 
 SMALL = """
 [data]
@@ -52,6 +55,7 @@ def test_bad_configs_say_why(config, message, tmp_path, monkeypatch):
 def test_shipped_configs_are_valid():
     for path in (processes.ROOT / "configs").glob("*.toml"):
         assert read_cells(path) if path.name.startswith("benchmark") else make_kernel(read_config(path).kernel, 2)
+    assert read_config(processes.ROOT / "configs/terrain.toml").as_stored() == TERRAIN.as_stored()
 
 
 def test_a_users_table_is_fitted_and_the_saved_model_predicts(tmp_path, monkeypatch, capsys):
@@ -80,6 +84,62 @@ def test_a_killed_run_keeps_the_earlier_model_and_resumes_to_the_same_result(tmp
     torch.testing.assert_close(torch.load(folder / "model.pt")["state_dict"], expected, rtol=0, atol=0)
 
 
+def interrupt_at(count, monkeypatch):
+    """Makes Ctrl-C arrive in the evaluation after `count` more."""
+    forward, calls = Model.forward, itertools.count()
+
+    def interrupted(self, x):
+        if next(calls) == count:
+            raise KeyboardInterrupt
+        return forward(self, x)
+
+    monkeypatch.setattr(Model, "forward", interrupted)
+
+
+def test_adam_resumes_to_the_same_bits_though_its_steps_share_a_plan(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("torchkernels.command.training.POINTS_PER_SECOND", 3.5 * 3100 / 1e-9)
+    text = SMALL.format(3100, 6).replace("seconds = 0", "seconds = 1e-9\nsubset_points = 300\nsubset_steps = 1")
+    job = [str(write(tmp_path, "job.toml", text)), "--output", str(tmp_path)]
+    fit.main(job)
+    expected = torch.load(tmp_path / "model.pt")["state_dict"]
+    interrupt_at(5, monkeypatch)
+    with pytest.raises(SystemExit, match="Interrupted"):
+        fit.main(job)
+    fit.main(job)
+    assert "Resuming from step 3." in capsys.readouterr().out
+    torch.testing.assert_close(torch.load(tmp_path / "model.pt")["state_dict"], expected, rtol=0, atol=0)
+
+
+def test_an_interrupted_fit_resumes_from_its_best_parameters(tmp_path, monkeypatch, capsys):
+    text = '[data]\nsource = "synthetic"\ntrain_points = 300\ntest_points = 50\n'
+    job = [str(write(tmp_path, "job.toml", text)), "--output", str(tmp_path)]
+    adam = [str(write(tmp_path, "adam.toml", text + "[training]\nsteps = 1")), "--output", str(tmp_path)]
+    interrupt_at(3, monkeypatch)
+    with pytest.raises(SystemExit, match="Interrupted"):
+        fit.main(job)
+    with pytest.raises(SystemExit, match="other data or settings"):
+        fit.main(adam)
+    fit.main(job)
+    fit.main(job)
+    output = capsys.readouterr().out
+    resumed, whole = np.array(re.findall(r"Converged in (\d+) evaluations, at a loss of (\S+)", output), float)
+    assert output.count("Resuming") == 1
+    assert resumed[0] < whole[0]
+    assert resumed[1] == pytest.approx(whole[1], abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps"),
+    [("", 0), ("initial_noise = 0.2", 0), ("steps = 3", 3), ("learning_rate = 0.1", 50), ("subset_steps = 2", 52)],
+)
+def test_any_of_adams_keys_gets_adam(keys, steps, tmp_path, monkeypatch):
+    taken = []
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: taken.append(self))
+    text = f'[data]\nsource = "synthetic"\ntrain_points = 30\ntest_points = 5\n[training]\n{keys}'
+    fit.main([str(write(tmp_path, "job.toml", text)), "--output", str(tmp_path)])
+    assert len(taken) == steps
+
+
 def test_a_checkpoint_from_another_run_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/job").mkdir(parents=True)
@@ -89,8 +149,9 @@ def test_a_checkpoint_from_another_run_is_left_alone(tmp_path, monkeypatch):
     assert torch.load(tmp_path / "runs/job/checkpoint.pt") == {"identity": "other"}
 
 
-def test_torchrun(tmp_path):
-    config = write(tmp_path, "job.toml", 'device = "cpu"\n' + SMALL.format(3100, 3))
+@pytest.mark.parametrize("steps", ["steps = 3", ""], ids=["adam", "fit"])
+def test_torchrun(steps, tmp_path):
+    config = write(tmp_path, "job.toml", 'device = "cpu"\n' + SMALL.format(3100, 3).replace("steps = 3", steps))
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     output = processes.finish(processes.start(*launcher, SCRIPT, config, cwd=tmp_path))
     assert output.count("Held-out RMSE") == 1

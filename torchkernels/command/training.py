@@ -9,16 +9,23 @@ import gpytorch
 import torch
 from tqdm import tqdm
 
+from ..fitting import fit
+from ..solvers.plan import forget
 from .config import Config
 from .model import Model
 from .ranks import from_leader, leads, report
 from .storage import StorageError, load, store
 
+# An Adam step on n points takes roughly n / POINTS_PER_SECOND seconds on two cores: elevators, 14,939 points, takes 1.
+POINTS_PER_SECOND = 15_000
+# By then nine steps in ten reuse the solver's plan, and a longer stretch gains little.
+MOST_STEPS_BETWEEN_CHECKPOINTS = 10
+
 
 class Checkpoints:
     def __init__(self, path: Path, model: Model, config: Config) -> None:
         self.path, self.model, self.saved_at = path, model, time.monotonic()
-        self.seconds = config.training.checkpoint_seconds
+        self.seconds, self.by_adam = config.training.checkpoint_seconds, config.training.by_adam
         # Stored checkpoints hold this hash, so a new key of Config must be left out of it.
         settings = config.model_dump_json(
             exclude={"output": True, "device": True, "data": True, "training": {"steps", "checkpoint_seconds"}}
@@ -34,7 +41,7 @@ class Checkpoints:
             state = load(self.path, "checkpoint", {"identity", "model"})
         except StorageError as failure:
             raise StorageError(f"{failure} It may be from a run with other data or settings. {advice}") from None
-        if state["identity"] != self.identity:
+        if state["identity"] != self.identity or (self.by_adam and "optimiser" not in state):
             raise StorageError(f"{self.path} is from a run with other data or settings. {advice}")
         return state
 
@@ -53,27 +60,47 @@ def train(model: Model, config: Config, path: Path) -> None:
     state = from_leader(checkpoints.read) or {}
     if state:
         model.load_state_dict(state["model"])
-    _by_adam(model, config, checkpoints, state)
+    # A run that Adam began is finished by Adam, also where the config gives none of its keys.
+    if config.training.by_adam or "optimiser" in state:
+        _by_adam(model, config, checkpoints, state)
+    else:
+        _by_fit(model, checkpoints, state)
+
+
+def _by_fit(model: Model, checkpoints: Checkpoints, state: dict[str, Any]) -> None:
+    if state:
+        report("Resuming from the best parameters of an earlier run.")
+    try:
+        result = fit(model, callback=lambda loss: checkpoints.write_if_due())
+    except KeyboardInterrupt:
+        checkpoints.write()
+        raise
+    outcome = "Converged" if result.converged else "Did not converge"
+    report(f"{outcome} in {result.evaluations} evaluations, at a loss of {float(result.loss):.4f} nats a point.")
 
 
 def _by_adam(model: Model, config: Config, checkpoints: Checkpoints, state: dict[str, Any]) -> None:
-    (x,), y, plan = model.train_inputs, model.train_targets, config.training
-    optimiser = torch.optim.Adam(model.parameters(), plan.learning_rate)
-    first, total = state.get("step", 0), plan.subset_steps + plan.steps
-    if "optimiser" in state:
-        optimiser.load_state_dict(state["optimiser"])
+    (x,), y, schedule = model.train_inputs, model.train_targets, config.training
+    optimiser = torch.optim.Adam(model.parameters(), schedule.learning_rate)
+    first, total = state.get("step", 0), schedule.subset_steps + schedule.steps
     if state:
+        optimiser.load_state_dict(state["optimiser"])
         report(f"Resuming from step {first}.")
 
+    # A checkpoint does not hold the solver's plan. So that a resumed run takes the same steps, every run drops the plan
+    # at the same step numbers, and only there writes a checkpoint.
+    stretch = max(1, min(int(checkpoints.seconds * POINTS_PER_SECOND / len(y)), MOST_STEPS_BETWEEN_CHECKPOINTS))
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
     for step in (bar := tqdm(range(first, total), "training", initial=first, total=total, disable=not leads())):
-        torch.manual_seed(config.seed * 1_000_003 + step)  # So that a resumed run takes the same steps.
-        part = slice(plan.subset_points if step < plan.subset_steps else None)
-        model.set_train_data(x[part], y[part], strict=False)
+        if step in (first, schedule.subset_steps):
+            part = slice(schedule.subset_points if step < schedule.subset_steps else None)
+            model.set_train_data(x[part], y[part], strict=False)
         optimiser.zero_grad()
         loss = -mll(model(*model.train_inputs), model.train_targets)
         loss.backward()
         optimiser.step()
         bar.set_postfix(loss=f"{loss.item():.4f}", points=len(model.train_targets), refresh=False)
-        checkpoints.write_if_due(step=step + 1, optimiser=optimiser.state_dict())
+        if (step + 1) % stretch == 0:
+            forget(model)
+            checkpoints.write_if_due(step=step + 1, optimiser=optimiser.state_dict())
     model.set_train_data(x, y, strict=False)
