@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ..formula.terms import Formula
-from .interface import Cotangent, LowRank, Tiles
+from .interface import TILE, Cotangent, LowRank, Tiles, ceil_div
 from .pairwise import entries, exact_matmul, matrix
 
 
@@ -44,6 +45,13 @@ class BlockedTiles(Tiles):
     def _blocks(self) -> Iterator[tuple[slice, slice, slice]]:
         batch, n, m = self.shape
         pairs = max(1, block_elements(self.rows.device) // max(4, self._stored_per_pair()))
+        if self.runs is not None:
+            offsets, bounds, width = self.runs.offsets.tolist(), self.runs.bounds.tolist(), ceil_div(pairs, TILE)
+            for tile, (first, last) in enumerate(pairwise(offsets)):
+                for start, stop in bounds[first:last]:
+                    for j in range(start, stop, width):
+                        yield slice(0, 1), slice(tile * TILE, (tile + 1) * TILE), slice(j, min(j + width, stop))
+            return
         width = min(m, max(math.isqrt(pairs), pairs // n))
         height = min(n, max(1, pairs // width))
         depth = max(1, pairs // (height * width))

@@ -73,8 +73,7 @@ class CompiledTiles(Tiles):
             return compiled(*arguments)
         except CompilerFailure as failure:
             give_way(self.name, failure)
-        # It visits all tiles, of which those that `runs` leaves out are negligible.
-        return blocked(BlockedTiles(self.formula, self.parameters, self.rows, self.columns), *arguments)
+        return blocked(BlockedTiles(self.formula, self.parameters, self.rows, self.columns, self.runs), *arguments)
 
     def _checked(self, cotangent: Cotangent) -> Cotangent:
         batch, n, m = self.shape

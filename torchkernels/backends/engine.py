@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..formula.terms import Formula
-from . import sharing, spatial
-from .interface import Cotangent, LowRank, Stored, Tiles
+from . import sharing
+from .interface import Cotangent, Stored, Tiles
+from .layouts import arranged
 from .pieces import make_tiles
 
 _MAX_ROUNDING = 1e-6  # In lengthscales.
@@ -19,13 +20,6 @@ _MAX_ROUNDING = 1e-6  # In lengthscales.
 class Slopes(NamedTuple):
     parameters: Tensor
     rows: Tensor | None
-    columns: Tensor | None
-
-
-class _Layout(NamedTuple):
-    tiles: Tiles
-    rows: Tensor | None
-    """Which rows the tiles hold, or None for all in order."""
     columns: Tensor | None
 
 
@@ -90,66 +84,31 @@ class Engine:
     def _swapped(self) -> "Engine":
         engine = copy(self)
         engine.formula, engine.tiles = self.formula.transposed, self.tiles.transposed
-        for name in ("_layout", "density"):
-            vars(engine).pop(name, None)
+        vars(engine).pop("_layout", None)
         return engine
 
     @cached_property
-    def _layout(self) -> _Layout:
-        tiles = self.tiles
-        batch, n, _ = tiles.shape
-        sorting = None
-        if self.symmetric and batch == 1 and self.backend.skips_tiles:
-            sorting = spatial.sort_if_sparse(self.formula, tiles.parameters[0], tiles.rows[0])
-        own = None if self.group is None else sharing.own_rows(n, self.group, tiles.rows.device)
-        if sorting is None:
-            return _Layout(
-                tiles
-                if own is None
-                else make_tiles(self.backend, self.formula, tiles.parameters, tiles.rows[:, own], tiles.columns),
-                own,
-                None,
-            )
-        rows = sorting.points if own is None else sorting.points[own]
-        runs = spatial.near_runs(self.formula, tiles.parameters[0], rows, sorting) if len(rows) else None
-        columns = sorting.points[None]
-        sparse = make_tiles(
-            self.backend, self.formula, tiles.parameters, columns if own is None else rows[None], columns, runs
-        )
-        return _Layout(sparse, sorting.order if own is None else sorting.order[own], sorting.order)
+    def _layout(self) -> Tiles:
+        return arranged(self.backend, self.group, self.dtype, self.tiles)
 
-    @cached_property
+    @property
     def density(self) -> float:
-        """The fraction of pairs that a product visits."""
-        tiles = self._layout.tiles
-        visited = (
-            tiles.shape[1] * tiles.shape[2] if tiles.runs is None else tiles.runs.bounds.diff().sum() * spatial.TILE
-        )
-        visited = sharing.total(torch.as_tensor(visited, device=tiles.rows.device), self.group)
-        return min(1.0, int(visited) / (self.tiles.shape[1] * self.tiles.shape[2]))
+        """The work of a product, as a fraction of that of visiting every pair."""
+        return self._layout.density
 
     def dense(self) -> Tensor:
         return self.tiles.dense().to(self.dtype)
 
     def matmul(self, rhs: Tensor) -> Tensor:
-        tiles = self._check_ranks(rhs).tiles
-        rhs = self._select(rhs, self._layout.columns)
-        result = tiles.matmul(rhs) if tiles.shape[1] else rhs[:, :0]
-        if tiles.runs is not None:
-            # NaN in a column of `rhs` reaches every row, skipped or not.
-            result += (rhs * 0).sum(1, keepdim=True)
-        return self._all_rows(result.to(self.dtype))
+        return self._total(self._checked_layout(rhs).matmul(rhs.to(self.tiles.rows.dtype)))
 
     def tangents(self, rhs: Tensor) -> Tensor:
-        tiles = self._check_ranks(rhs).tiles
-        rhs = self._select(rhs, self._layout.columns)
-        result = tiles.tangents(rhs) if tiles.shape[1] else rhs.new_zeros(len(rhs), 0, self.formula.num_parameters)
-        return self._all_rows(result.to(self.dtype))
+        return self._total(self._checked_layout(rhs).tangents(rhs.to(self.tiles.rows.dtype)))
 
     def slopes(self, cotangent: Cotangent, wants_rows: bool, wants_columns: bool) -> Slopes:
         return slopes(
             lambda transposed, *args: (self.transposed if transposed else self)._gradient(*args),
-            cotangent,
+            cotangent.to(self.tiles.rows.dtype),
             self.symmetric,
             wants_rows,
             wants_columns,
@@ -157,21 +116,12 @@ class Engine:
 
     def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
         if isinstance(cotangent, Stored):
-            return self.tiles.gradient(cotangent.to(self.tiles.rows.dtype), wants_rows)
-        tiles, rows, columns = self._check_ranks(cotangent.left)
-        cotangent = LowRank(self._select(cotangent.left, rows), self._select(cotangent.right, columns))
-        if tiles.shape[1]:
-            parameter_slopes, point_slopes = tiles.gradient(cotangent, wants_rows)
-        else:
-            parameter_slopes, point_slopes = torch.zeros_like(tiles.parameters), tiles.rows
+            return self.tiles.gradient(cotangent, wants_rows)
+        parameter_slopes, point_slopes = self._checked_layout(cotangent.left).gradient(cotangent, wants_rows)
         parameter_slopes = sharing.total(parameter_slopes, self.group)
-        if point_slopes is None or not wants_rows:
-            return parameter_slopes, None
-        if tiles.runs is not None:
-            point_slopes = point_slopes + (cotangent.right * 0).sum()
-        return parameter_slopes, self._all_rows(point_slopes)
+        return parameter_slopes, None if point_slopes is None else sharing.total(point_slopes, self.group)
 
-    def _check_ranks(self, vectors: Tensor) -> _Layout:
+    def _checked_layout(self, vectors: Tensor) -> Tiles:
         if self.group is not None:
             tiles = self.tiles
             sharing.require_agreement(
@@ -179,14 +129,5 @@ class Engine:
             )
         return self._layout
 
-    def _select(self, vectors: Tensor, index: Tensor | None) -> Tensor:
-        vectors = vectors.to(self.tiles.rows.dtype)
-        return vectors if index is None else vectors.index_select(1, index)
-
-    def _all_rows(self, values: Tensor) -> Tensor:
-        """Puts this rank's sorted rows back in place, and adds the other ranks'."""
-        rows = self._layout.rows
-        if rows is None:
-            return values
-        placed = values.new_zeros(len(values), self.tiles.shape[1], values.shape[2]).index_copy_(1, rows, values)
-        return sharing.total(placed, self.group)
+    def _total(self, share: Tensor) -> Tensor:
+        return sharing.total(share.to(self.dtype), self.group)

@@ -84,6 +84,15 @@ class Tiles:
         return len(self.rows), self.rows.shape[1], self.columns.shape[1]
 
     @property
+    def density(self) -> float:
+        """The work of a product, as a fraction of that of visiting every pair."""
+        return 1.0 if self.runs is None else self._visited / (self.shape[1] * self.shape[2])
+
+    @cached_property
+    def _visited(self) -> int:
+        return int(self.runs.bounds.diff().sum()) * TILE if self.runs else 0
+
+    @property
     def transposed(self) -> Self:
         """Of tiles that skip nothing."""
         return self if self.rows is self.columns and self.formula.symmetric else self._swapped

@@ -1,9 +1,9 @@
 """Runs a long formula as the sum or the product of its pieces, each on a compiled backend."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import accumulate
 
 import torch
@@ -25,12 +25,20 @@ def make_tiles(
     found = split(formula) if issubclass(backend, CompiledTiles) else None
     if found is None:
         return backend(formula, parameters, rows, columns, runs)
-    return (_Product if found.product else _Sum)(formula, parameters, rows, columns, runs, backend=backend)
+    kind = _Product if found.product else Sum
+    return kind(
+        formula,
+        parameters,
+        rows,
+        columns,
+        runs,
+        make=partial(make_tiles, backend, runs=None if found.product else runs),
+    )
 
 
 @dataclass(eq=False)
 class _Pieces(Tiles):
-    backend: type[Tiles] = field(kw_only=True)
+    make: Callable[[Formula, Tensor, Tensor, Tensor], Tiles] = field(kw_only=True)
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
@@ -38,7 +46,7 @@ class _Pieces(Tiles):
         assert found is not None
         return found.pieces
 
-    def _tiles(self, parameters: Tensor, rows: Tensor, columns: Tensor, runs: Runs | None) -> list[Tiles]:
+    def _tiles(self, parameters: Tensor, rows: Tensor, columns: Tensor) -> list[Tiles]:
         def select(tensor: Tensor, entries: tuple[int, ...]) -> Tensor:
             return tensor.index_select(-1, indices_on(entries, tensor.device))
 
@@ -46,7 +54,7 @@ class _Pieces(Tiles):
         for formula, entries, axes in self.pieces:
             own = select(rows, axes)
             others = own if columns is rows else select(columns, axes)
-            found.append(make_tiles(self.backend, formula, select(parameters, entries), own, others, runs))
+            found.append(self.make(formula, select(parameters, entries), own, others))
         return found
 
     def _gathered(self, parameters: Tensor, rows: Tensor, gradients: Iterable[Gradient], wants_rows: bool) -> Gradient:
@@ -58,10 +66,14 @@ class _Pieces(Tiles):
         return totals[0], totals[1] if wants_rows else None
 
 
-class _Sum(_Pieces):
+class Sum(_Pieces):
     @cached_property
     def _summands(self) -> list[Tiles]:
-        return self._tiles(self.parameters, self.rows, self.columns, self.runs)
+        return self._tiles(self.parameters, self.rows, self.columns)
+
+    @property
+    def density(self) -> float:
+        return sum(tiles.density for tiles in self._summands) / len(self._summands)
 
     def matmul(self, rhs: Tensor) -> Tensor:
         return reduce(Tensor.add_, (tiles.matmul(rhs) for tiles in self._summands))
@@ -87,13 +99,13 @@ class _Product(_Pieces, BlockedTiles):
         return len(self.pieces)
 
     def _factors(self, b: slice, i: slice, j: slice) -> list[Tiles]:
-        return self._tiles(self.parameters[b], self.rows[b, i], self.columns[b, j], None)
+        return self._tiles(self.parameters[b], self.rows[b, i], self.columns[b, j])
 
     def _block(self, b: slice, i: slice, j: slice) -> Tensor:
         return reduce(Tensor.mul_, (tiles.dense() for tiles in self._factors(b, i, j)))
 
     def tangents(self, rhs: Tensor) -> Tensor:
-        return BlockedTiles(self.formula, self.parameters, self.rows, self.columns).tangents(rhs)
+        return BlockedTiles(self.formula, self.parameters, self.rows, self.columns, self.runs).tangents(rhs)
 
     def _block_gradient(self, b: slice, i: slice, j: slice, weights: Tensor, wants_rows: bool) -> Gradient:
         factors = self._factors(b, i, j)

@@ -1,30 +1,16 @@
-"""Sorts points into compact tiles, and finds the pairs of tiles whose kernel values are provably negligible."""
+"""The k-d tree that serves the far field, skipped tiles and the search for neighbours."""
 
-import math
-from functools import reduce
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..formula.terms import Formula
-from .elementwise import indices_on
-from .interface import TILE, Runs, ceil_div
-from .pairwise import entries
+from .interface import TILE, ceil_div
 
 MIN_SORTED_POINTS = {"cpu": 2048, "cuda": 32768}
 """With fewer points, sorting takes longer than the work that it could save."""
-_SORTED_AXES = 3
-_TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-13}
-_BOUNDS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**25}
-
-
-class Sorting(NamedTuple):
-    order: Tensor
-    points: Tensor
-    """The points in that order."""
-    negligible: list[Tensor]
-    """For each of the formula's envelopes: leaving out entries up to this changes no result by over the tolerance."""
+_SORTED_AXES = 4  # The widest. Boxes that are cut along more stay nearly as wide as the data.
 
 
 def axis_scales(formula: Formula, parameters: Tensor) -> Tensor:
@@ -36,94 +22,91 @@ def axis_scales(formula: Formula, parameters: Tensor) -> Tensor:
     return scales
 
 
-def tile_order(points: Tensor, scales: Tensor) -> Tensor:
-    """An order in which every TILE consecutive points fill a box: slabs along the widest axis, and so on in each."""
-    low, high = torch.aminmax(points, dim=0)
-    widths = ((high - low) * scales).tolist()
-    axes = sorted(range(len(widths)), key=lambda axis: -widths[axis])[:_SORTED_AXES]
-    tiles = ceil_div(len(points), TILE)
+def split_into_tiles(values: Tensor, size: int = TILE) -> Tensor:
+    """(tiles, size, ...), with the last entry repeated to fill the last tile."""
+    spare = values[-1:].expand(-len(values) % size, *values.shape[1:])
+    return torch.cat([values, spare]).unflatten(0, (-1, size))
 
-    def side() -> float:
-        return (math.prod(widths[axis] for axis in axes) / tiles) ** (1 / len(axes))
 
-    while len(axes) > 1 and widths[axes[-1]] <= side():
-        axes.pop()
-    order = points[:, axes[0]].argsort(stable=True)
-    counts = [max(1, round(widths[axis] / side())) for axis in axes[:-1]]
-    tile = torch.arange(len(points), device=points.device) // TILE
-    for place, axis in enumerate(axes[1:]):
-        # Slabs differ by at most one tile. A thin one left over would hold long tiles, far from their neighbours.
-        slab = tile * math.prod(counts[: place + 1]) // tiles
-        fraction = (points[order, axis] - low[axis]) / (high[axis] - low[axis])
-        order = order[(2 * slab + fraction.double()).argsort(stable=True)]
+class Tree:
+    """Finite (n, axes) points, in an `order` in which every `leaf << height` consecutive ones fill a compact box.
+
+    Each box is halved along its widest axis, as measured by `scales`. Only the last box of a height can be short of
+    points. Boxes are numbered as in a heap: the root is 1, and the halves of b are 2b and 2b + 1.
+    """
+
+    def __init__(self, points: Tensor, scales: Tensor | None = None, leaf: int = TILE) -> None:
+        self.size, self.leaf = len(points), leaf
+        self.height = (ceil_div(self.size, leaf) - 1).bit_length()
+        """That of the root. Leaves have height 0."""
+        coordinates = points.mT.contiguous()
+        scales = points.new_ones(len(coordinates)) if scales is None else scales
+        widths = (coordinates.amax(1) - coordinates.amin(1)) * scales
+        self.num_split_axes = max(1, min(_SORTED_AXES, int(widths.count_nonzero())))
+        axes = widths.topk(self.num_split_axes).indices
+        self.order = _order(coordinates[axes], scales[axes, None], leaf, self.height)
+        self.points = points.index_select(0, self.order)
+        """The points in that order."""
+
+    def groups(self, height: int = 0) -> tuple[Tensor, ...]:
+        """The indices of the points in each box of this height."""
+        return self.order.split(self.leaf << height)
+
+    def boxes(self, height: int) -> slice:
+        """The numbers of the boxes of this height."""
+        first = 1 << (self.height - height)
+        return slice(first, first + ceil_div(self.size, self.leaf << height))
+
+    @cached_property
+    def corners(self) -> Tensor:
+        """(2, axes, boxes): the lowest and the highest coordinates, in float64."""
+        tiles = split_into_tiles(self.points, self.leaf).permute(2, 0, 1).contiguous()
+        # Negated, the highest coordinate is a minimum too.
+        levels = [torch.stack([tiles.amin(2), -tiles.amax(2)]).double()]
+        levels[0] = torch.nn.functional.pad(levels[0], (0, 2**self.height - tiles.shape[1]), value=torch.inf)
+        for _ in range(self.height):
+            levels.append(torch.minimum(levels[-1][..., ::2], levels[-1][..., 1::2]))
+        corners = torch.cat([levels[-1], *levels[::-1]], -1)
+        corners[1].neg_()
+        return corners
+
+    @cached_property
+    def heights(self) -> Tensor:
+        """Of each box."""
+        return (
+            self.height + 1 - torch.arange(2 << self.height, device=self.order.device).double().frexp().exponent.long()
+        )
+
+    @cached_property
+    def spans(self) -> Tensor:
+        """(2, boxes): where each box starts and stops in the order. A number that no box has spans nothing."""
+        numbers = torch.arange(2 << self.height, device=self.order.device)
+        starts = (torch.stack([numbers, numbers + 1]) << self.heights) - (1 << self.height)
+        return (starts * self.leaf).clamp_(0, self.size)
+
+
+def _order(coordinates: Tensor, scales: Tensor, leaf: int, root: int) -> Tensor:
+    size, device = coordinates.shape[1], coordinates.device
+    if len(coordinates) == 1:
+        keys = coordinates[0]
+        return torch.from_numpy(keys.numpy().argsort()) if keys.is_cpu else keys.argsort(stable=True)
+    order = torch.arange(size, device=device)
+    for height in range(root, 0, -1):
+        width = leaf << height
+        boxes = torch.nn.functional.pad(coordinates, (0, -size % width), "replicate").unflatten(1, (-1, width))
+        widest = ((boxes.amax(2) - boxes.amin(2)) * scales).argmax(0)
+        keys = boxes[widest, torch.arange(len(widest), device=device)]
+        keys.view(-1)[size:] = torch.inf
+        ranks = _halves(keys).add_(torch.arange(0, size, width, device=device)[:, None]).flatten()
+        if size % width:
+            last = ranks[-width:]
+            ranks[-width:size] = last[last < size]
+        order = order.gather(0, ranks[:size])
+        coordinates = coordinates.gather(1, ranks[:size].expand(len(coordinates), -1))
     return order
 
 
-def split_into_tiles(values: Tensor) -> Tensor:
-    """(tiles, TILE, ...), with the last entry repeated to fill the last tile."""
-    spare = values[-1:].expand(-len(values) % TILE, *values.shape[1:])
-    return torch.cat([values, spare]).unflatten(0, (-1, TILE))
-
-
-def largest_value(formula: Formula, parameters: Tensor, gaps: Tensor) -> Tensor:
-    """The largest |k| between points that are at least `gaps` apart along each axis."""
-    if formula.has_tables:
-        scalars = indices_on(formula.scalars, parameters.device)
-        parameters = parameters.index_copy(-1, scalars, parameters[..., scalars].abs())
-    else:
-        parameters = parameters.abs()
-    return entries(formula, parameters, gaps, gaps.new_zeros(gaps.shape[-1])).abs()
-
-
-def sort_if_sparse(formula: Formula, parameters: Tensor, points: Tensor) -> Sorting | None:
-    """Sorts `points` if the kernel dies out within a third of their extent."""
-    if not formula.envelopes or len(points) < MIN_SORTED_POINTS.get(points.device.type, math.inf):
-        return None
-    # A GPU would take longer to launch each of these few steps than the host takes to do it.
-    low, high, on_host = (
-        torch.cat([*torch.aminmax(points, dim=0), parameters])
-        .cpu()
-        .tensor_split([points.shape[1], 2 * points.shape[1]])
-    )
-    scales, tolerance = axis_scales(formula, on_host), _TOLERANCE[points.dtype] / math.sqrt(len(points))
-    widths = (high - low) * scales
-    # Points that are not finite make these NaN, and are then never sorted or skipped.
-    gap = (high - low) / 3 * (widths == widths.max())
-    peak, far = largest_value(formula.envelopes[0], on_host, torch.stack([gap * 0, gap])).tolist()
-    if not far < tolerance * peak:
-        return None
-    order = tile_order(points, scales.to(points.device))
-    points = points[order]
-    # Measured against neighbours rather than the diagonal, which has no part in most gradients.
-    stride = ceil_div(len(points), 4096)
-    here, there = points[:-1:stride], points[1::stride]
-    apart = (here != there).any(-1)
-    neighbours = [entries(envelope, parameters, here, there).where(apart, 0) for envelope in formula.envelopes]
-    return Sorting(order, points, [values.square().mean().sqrt() * tolerance for values in neighbours])
-
-
-def near_runs(formula: Formula, parameters: Tensor, rows: Tensor, sorting: Sorting) -> Runs:
-    """For each tile of `rows`, the runs of sorted points that are not negligible."""
-    low, high = torch.aminmax(split_into_tiles(sorting.points), dim=1)
-    row_low, row_high = (low, high) if rows is sorting.points else torch.aminmax(split_into_tiles(rows), dim=1)
-
-    def near(box_low: Tensor, box_high: Tensor, tiles: Tensor | slice) -> Tensor:
-        gaps = torch.maximum(box_low[:, None] - high[tiles], low[tiles] - box_high[:, None]).clamp_min_(0)
-        bounds = zip(formula.envelopes, sorting.negligible, strict=True)
-        return ~reduce(torch.logical_and, [largest_value(part, parameters, gaps) <= least for part, least in bounds])
-
-    step = max(TILE, _BOUNDS_PER_BLOCK.get(rows.device.type, 0) // low.numel())
-    edges = []
-    for first in range(0, len(row_low), step):
-        box_low, box_high = row_low[first : first + step], row_high[first : first + step]
-        candidates: Tensor | slice = slice(None)
-        if step < len(row_low):
-            candidates = near(box_low.amin(0, True), box_high.amax(0, True), candidates)[0].nonzero()[:, 0]
-        kept = torch.zeros(len(box_low), len(low) + 2, dtype=torch.bool, device=rows.device)
-        kept[:, 1:-1][:, candidates] = near(box_low, box_high, candidates)
-        changes = (kept[:, 1:] != kept[:, :-1]).nonzero()
-        changes[:, 0] += first
-        edges.append(changes)
-    tile, column = torch.cat(edges).unbind(1)
-    offsets = torch.searchsorted(tile[::2].contiguous(), torch.arange(len(row_low) + 1, device=rows.device))
-    return Runs(offsets, (column * TILE).clamp_max(len(sorting.points)).view(-1, 2))
+def _halves(keys: Tensor) -> Tensor:
+    """For each row, an order that puts the lower half first."""
+    # On the CPU, NumPy takes a thirtieth of the time of torch's sort.
+    return torch.from_numpy(keys.numpy().argpartition(keys.shape[1] // 2)) if keys.is_cpu else keys.argsort(stable=True)

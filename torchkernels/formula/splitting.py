@@ -1,4 +1,4 @@
-"""Cuts a long sum or product into short formulas, since compile time grows faster than a formula's length."""
+"""Cuts a sum or a product into shorter formulas."""
 
 from dataclasses import replace
 from functools import lru_cache, reduce
@@ -26,6 +26,7 @@ class Split(NamedTuple):
 
 @lru_cache(maxsize=256)
 def split(whole: Formula) -> Split | None:
+    """Of a long formula, since compile time grows faster than its length."""
     if len(whole.terms) <= MAX_TERMS:
         return None
     uniform, varying = factors(whole.profile)
@@ -46,6 +47,27 @@ def split(whole: Formula) -> Split | None:
     pieces = tuple(_piece(whole, profile) for profile in profiles)
     shorter = all(len(piece.formula.terms) < len(whole.terms) for piece in pieces)
     return Split(pieces, varying.op == "mul") if shorter else None
+
+
+@lru_cache(maxsize=256)
+def split_by_axes(whole: Formula) -> tuple[Piece, ...]:
+    """The summands, gathered by the axes that they use. None if they all use the same."""
+    groups: dict[frozenset[int], list[Expr]] = {}
+    waiting = [whole.profile]
+    while waiting:
+        summand = waiting.pop()
+        uniform, varying = factors(summand)
+        if varying.op == "add":
+            waiting += [uniform * part for part in varying.args[::-1]]
+        else:
+            terms = [whole.terms[number] for number in _terms_under(whole, [summand])]
+            axes = frozenset(term.axis + axis for term in terms for axis in range(term.size))
+            groups.setdefault(axes, []).append(summand)
+    constants = groups.pop(frozenset(), [])
+    if len(groups) < 2:
+        return ()
+    first, *rest = groups.values()
+    return tuple(_piece(whole, reduce(add, group)) for group in (first + constants, *rest))
 
 
 def _operands(root: Expr, op: str) -> list[Expr]:
@@ -89,5 +111,8 @@ def _piece(whole: Formula, profile: Expr) -> Piece:
         replace(term, element=rewrite(term.element, renumber), axis=axes.index(term.axis), weight=slot[term.weight])
         for term in terms
     )
-    built = formula(rewrite(profile, renumber), own, len(axes), len(parameters), whole.smooth, whole.decays)
+    nodes = set(ordered([profile]))
+    falling = tuple(rewrite(part, renumber) for part in whole.falling if part in nodes)
+    decays = whole.decays and bool(falling)
+    built = formula(rewrite(profile, renumber), own, len(axes), len(parameters), whole.smooth, decays, falling)
     return Piece(built, tuple(parameters), tuple(axes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache, reduce
 from typing import Any, Literal, NamedTuple
 
@@ -123,9 +123,11 @@ class Formula:
     """Whether the profile's slope in each squared distance is of order 1, also at 0."""
     decays: bool
     """Whether k is non-negative and never grows with any distance, so that a gap between points bounds it."""
+    falling: tuple[Expr, ...]
+    """The parts of the profile of which that is true, up to a factor."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return formula, (self.profile, self.terms, self.num_axes, self.num_parameters, self.smooth, self.decays)
+        return formula, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -147,7 +149,7 @@ class Formula:
             term if term.symmetric else replace(term, element=substitute(term.element, {X: Y, Y: X}))
             for term in self.terms
         )
-        return formula(self.profile, terms, self.num_axes, self.num_parameters, self.smooth, self.decays)
+        return formula(self.profile, terms, self.num_axes, self.num_parameters, self.smooth, self.decays, self.falling)
 
     @cached_property
     def low_rank(self) -> bool:
@@ -166,20 +168,6 @@ class Formula:
     def scalars(self) -> tuple[int, ...]:
         """The parameters that are neither weights nor the entries of tables."""
         return tuple(found.data for found in self.nodes if found.op == "parameter")
-
-    @cached_property
-    def envelopes(self) -> tuple[Formula, ...]:
-        """What must all have died out before a tile is skipped, up to factors. Empty if tiles may not be skipped.
-
-        They are k and its derivatives in the scalars: a term whose scale is 0 adds nothing to k, but has a gradient.
-        Those in the weights and the points fall as fast as the term that they belong to.
-        """
-        if not (self.decays and self.terms) or any(_slopes_by_parameter(term.element) for term in self.terms):
-            return ()
-        weights = {found.args[0].data for found in self.nodes if found.op == "unit"}
-        slopes = [slope for index, slope in _slopes_by_parameter(self.profile).items() if index not in weights]
-        shapes = dict.fromkeys(factors(root)[1] for root in (self.profile, *slopes))
-        return tuple(formula(shape, self.terms, self.num_axes, self.num_parameters, False, False) for shape in shapes)
 
     @cached_property
     def has_tables(self) -> bool:
@@ -217,11 +205,21 @@ class Formula:
         return [(slot, per_axis, slope) for slot, per_axis, slope in sums if slope is not ZERO]
 
 
-@lru_cache(maxsize=4096)
+_interned = lru_cache(maxsize=4096)(Formula)
+
+
 def formula(
-    profile: Expr, terms: tuple[Term, ...], num_axes: int, num_parameters: int, smooth: bool, decays: bool
+    profile: Expr,
+    terms: tuple[Term, ...],
+    num_axes: int,
+    num_parameters: int,
+    smooth: bool,
+    decays: bool,
+    falling: tuple[Expr, ...] = (),
 ) -> Formula:
-    return Formula(profile, terms, num_axes, num_parameters, smooth, decays)
+    if decays and not (falling or profile.uniform):
+        falling = (factors(profile)[1],)
+    return _interned(profile, terms, num_axes, num_parameters, smooth, decays, falling)
 
 
 def _slopes_by_parameter(root: Expr) -> dict[int, Expr]:
@@ -271,12 +269,14 @@ def combine(parts: tuple[Formula, ...], first_axes: tuple[int, ...], product: bo
     """The sum or product of `parts`, whose parameters are concatenated and whose axes start at `first_axes`."""
     profiles: list[Expr] = []
     terms: list[Term] = []
+    falling: list[Expr] = []
     num_parameters = 0
     for part, first_axis in zip(parts, first_axes, strict=True):
         profile, *elements = _shifted(
             [part.profile, *(term.element for term in part.terms)], num_parameters, len(terms)
         )
         profiles.append(profile)
+        falling += _shifted(part.falling, num_parameters, len(terms))
         terms += [
             replace(term, element=element, axis=term.axis + first_axis, weight=term.weight + num_parameters)
             for term, element in zip(part.terms, elements, strict=True)
@@ -289,6 +289,7 @@ def combine(parts: tuple[Formula, ...], first_axes: tuple[int, ...], product: bo
         num_parameters,
         all(part.smooth for part in parts),
         all(part.decays for part in parts),
+        tuple(falling),
     )
 
 

@@ -95,7 +95,8 @@ class NumbaTiles(CompiledTiles):
         function, width = compiled(variant), given.get("width", 0)
 
         items = batch * splits * ceil_div(n, variant.lanes)
-        work = batch * max(n, _ROW_COST) * (m + _ROW_COST) * (self.formula.num_axes + width + _PROFILE_COST)
+        visited = int(m * self.density)
+        work = batch * max(n, _ROW_COST) * (visited + _ROW_COST) * (self.formula.num_axes + width + _PROFILE_COST)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD, items))
         per_call = ceil_div(items, max(1, work // (_WORK_PER_CALL * threads)))
         scratch_bytes = ceil_div(variant.scratch_vectors(width) * variant.lanes * variant.dtype.itemsize, _LINE) * _LINE

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ... import hardware
+from ...formula.slopes import envelopes
 from ...formula.terms import Term
+from .. import ranges
 from ..compiled import CompiledTiles, CompilerFailure, warn_once
 from ..interface import TILE, Cotangent, LowRank, ceil_div
 from ..pairwise import centred
-from ..spatial import largest_value
 from . import operands
 from .jit import DoesNotFit, argument_names, launch, require_viable
 from .operands import Distances, Factors, pad_rows, padded
@@ -98,7 +99,9 @@ class TritonTiles(CompiledTiles):
         """2⁻⁶⁰ of the largest |k|, or NaN if a point is not finite."""
         # So few numbers are quicker on the host.
         parameters = self.parameters.cpu().double()
-        peaks = largest_value(self.formula, parameters, parameters.new_zeros(len(parameters), self.formula.num_axes))
+        zero = parameters.new_zeros(self.formula.num_axes, 1)
+        envelope = envelopes(self.formula, "product")._replace(roots=(self.formula.profile,))
+        peaks = torch.cat([ranges.largest(envelope, own, (zero, zero), (zero, zero))[0] for own in parameters])
         return (peaks * 2.0**-60).to(self.rows.device) + (self.rows * 0).sum((1, 2))
 
     def _transposed_dense(self) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...backends.blocked import block_elements
 from ...backends.interface import TILE
-from ...backends.spatial import split_into_tiles, tile_order
+from ...backends.spatial import Tree, split_into_tiles
 
 _NEAR_TILES = (5, 9, 20)  # Searched around each tile, in one, two, and more dimensions.
 _LEVEL_RATIO = 4
@@ -23,7 +23,7 @@ def earlier_neighbours(points: Tensor, count: int) -> Tensor:
     stop = len(points)
     while stop:
         start = stop // _LEVEL_RATIO if stop > near_tiles * TILE else 0
-        order = tile_order(points[:stop], points.new_ones(points.shape[1]))
+        order = Tree(points[:stop]).order
         found[order] = _search(points, order, count, near_tiles)
         stop = start
     return found

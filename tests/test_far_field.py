@@ -1,0 +1,232 @@
+"""Products and gradients through grids and skipped tiles, against plain torch in float64."""
+
+import math
+
+import gpytorch
+import pytest
+import torch
+from catalogue import BACKENDS, device_of
+
+import torchkernels as tk
+from torchkernels.backends import far_field, spatial
+from torchkernels.backends.compiled import CompilerFailure
+from torchkernels.testing import relative_error
+
+CONTRACT = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-12, 1e-10)}
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(spatial, "MIN_SORTED_POINTS", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(far_field, "MIN_FAR_PAIRS", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(far_field, "_FAR_PAIRS", 0)
+    monkeypatch.setattr(far_field, "_MAX_DENSITY", 0.99)
+    monkeypatch.setattr("torchkernels.backends.interactions._TEST_COST", 0)
+
+
+class Hat(tk.DistanceKernel):
+    def formula(self, r):
+        return (1 - r).clamp_min(0) ** 2
+
+
+class Steps(tk.DistanceKernel):
+    def formula(self, r):
+        return torch.exp(-r) * torch.where(r < 1.7, 1.0, 0.999)
+
+
+class Ring(tk.DistanceKernel):
+    def formula(self, r):
+        return 1 / (1 + r**2) + torch.exp(-(((r - 0.37) / 1e-4) ** 2))
+
+
+class Nugget(tk.DistanceKernel):
+    def formula(self, r):
+        return torch.exp(-(r**2)) + torch.exp(-r * 1e9)
+
+
+def matern(lengthscale, nu=2.5, **options):
+    return tk.ScaleKernel(tk.MaternKernel(nu, lengthscale=lengthscale, **options))
+
+
+def clusters(n, d):
+    return torch.rand(7, d)[torch.randint(7, (n,))] + torch.randn(n, d) * 10 ** (-1 - 6 * torch.rand(n, 1))
+
+
+def check(kernel, x, y=None, density=0.9, columns=2, rows=300):
+    """The cotangent lies in a few rows, which keeps the reference short."""
+    kernel = kernel.to(x.device, x.dtype)
+    points = [side.clone().requires_grad_() for side in ([x] if y is None else [x, y])]
+    matrix = kernel(*points).evaluate_kernel()
+    v = torch.randn(matrix.shape[-1], columns).to(x).requires_grad_()
+    chosen = torch.randperm(len(x))[:rows]
+    weights = torch.randn(len(chosen), columns).to(x)
+    inputs = [v, *points, matrix.parameters]
+    product = (matrix @ v)[..., chosen, :]
+    found = torch.autograd.grad((product * weights).sum(), inputs, retain_graph=True)
+    assert matrix.density() < density
+    tangents = matrix.tangents(v[:, 0])[..., chosen, :]
+    with tk.settings.backend("torch"):
+        block = matrix[..., chosen, :].double()
+        exact = block @ v.double()
+        expected = torch.autograd.grad((exact * weights).sum(), inputs)
+        exact_tangents = block.tangents(v[:, 0].double())
+    assert relative_error(product, exact) < CONTRACT[x.dtype][0]
+    assert max(map(relative_error, [tangents, *found], [exact_tangents, *expected])) < CONTRACT[x.dtype][1]
+
+
+PLANE = {
+    "Matérn-1/2": lambda: matern(0.3, 0.5),
+    "Matérn of a learnt order": lambda: matern(0.3, 0.8, learn_nu=True),
+    "unequal lengthscales": lambda: matern(torch.tensor([0.2, 5.0]), ard_num_dims=2),
+    "a lengthscale far beyond the data": lambda: matern(300.0),
+    "not stationary": lambda: matern(0.5) * tk.LinearKernel(offset=0.0),
+    "anchored": lambda: tk.AnchoredKernel(tk.PowerKernel()),
+    "a jump": lambda: Steps(lengthscale=0.5),
+    "compact support": lambda: Hat(lengthscale=0.6),
+    "the largest difference": lambda: tk.ExponentialKernel(norm=math.inf),
+    "the sum of differences": lambda: tk.LaplacianKernel(),
+}
+
+
+@pytest.mark.parametrize("name", PLANE)
+def test_formulas_in_the_plane(name):
+    check(PLANE[name](), torch.rand(6001, 2) - 0.5)
+
+
+LINE = {
+    "RQ": lambda: tk.RQKernel(lengthscale=0.002),
+    "times periodic": lambda: matern(0.05, 1.5) * tk.PeriodicKernel(period_length=0.013, lengthscale=10.0),
+    "damped oscillation": lambda: tk.GaussianSpectralKernel(frequency=40.0, bandwidth=3.0),
+    "oscillation": lambda: tk.WaveKernel(lengthscale=0.02),
+    "a faint, fast oscillation": lambda: (
+        matern(0.1) + tk.ScaleKernel(tk.WaveKernel(lengthscale=0.004), outputscale=1e-4)
+    ),
+    "a nugget": lambda: Nugget(),
+    "a batch": lambda: matern(torch.tensor([0.003, 0.3]).view(2, 1, 1), batch_shape=torch.Size([2])),
+}
+
+
+@pytest.mark.parametrize("name", LINE)
+def test_formulas_on_a_line(name):
+    check(LINE[name](), torch.rand(6001, 1))
+
+
+POINTS = {
+    "clusters": lambda: clusters(6001, 2),
+    "duplicates": lambda: torch.rand(40, 2)[torch.randint(40, (6001,))],
+    "a lattice": lambda: torch.cartesian_prod(*[torch.linspace(0, 1, 80)] * 2),
+    "an axis without extent": lambda: torch.rand(6001, 2) * torch.tensor([1, 0]),
+    "an offset that leaves few digits": lambda: torch.rand(6001, 2) + 1000,
+    "an outlier": lambda: torch.cat([torch.rand(6001, 2), torch.full((1, 2), 1e12)]),
+}
+
+
+@pytest.mark.parametrize("name", POINTS)
+def test_points(name):
+    check(matern(0.3, 0.5), POINTS[name]())
+
+
+@pytest.mark.parametrize("offset", [0, 1.7e9])
+@pytest.mark.parametrize(("n", "d"), [(3001, 1), (12001, 2)])
+def test_float64(n, d, offset):
+    check(matern(0.5, 1.5), torch.rand(n, d, dtype=torch.float64) + offset, rows=100)
+
+
+def test_the_cube():
+    check(matern(2.0), torch.rand(20001, 3), rows=100)
+
+
+@pytest.mark.parametrize(("n", "m"), [(3000, 7001), (7001, 700)])
+def test_cross_covariances(n, m):
+    check(matern(0.3, 0.5), torch.rand(n, 2) * 0.6, torch.rand(m, 2) + 0.3, columns=1)
+
+
+def test_sums_over_many_axes():
+    kernel = tk.ScaleKernel(tk.AdditiveKernel(*[matern(0.3, active_dims=[axis]) for axis in range(5)]))
+    check(kernel, torch.rand(3001, 5), density=0.1)
+
+
+def test_a_narrow_ring_is_not_missed():
+    x, v = torch.rand(6001, 2, dtype=torch.float64), torch.randn(6001, dtype=torch.float64)
+    matrix = Ring().double()(x).evaluate_kernel()
+    assert relative_error((matrix @ v)[:300], matrix[:300].to_dense() @ v) < 1e-12
+
+
+@pytest.mark.parametrize("make", [lambda: Hat(lengthscale=0.01), lambda: tk.WaveletKernel(lengthscale=0.002)])
+def test_envelopes_skip_on_many_axes(make):
+    check(make(), torch.rand(3001, 4) * torch.tensor([1, 0.01, 0.01, 0.01]), density=0.2)
+
+
+def test_a_decaying_formula_may_have_a_negative_parameter():
+    class Logarithmic(tk.DistanceKernel):
+        rate = tk.Hyperparameter(constraint=tk.Unconstrained())
+        decays = True
+
+        def formula(self, r, rate):
+            return torch.exp(-r * torch.exp(rate))
+
+    check(Logarithmic(rate=-4.0), torch.rand(2001, 1) * 500)
+
+
+def test_the_approximation_is_symmetric():
+    x, v = torch.rand(12001, 2, dtype=torch.float64), torch.randn(12001, 4, dtype=torch.float64)
+    matrix = matern(0.3, 0.5)(x).evaluate_kernel()
+    # In float64 arithmetic with float32's tolerance, any asymmetry of the approximation would stand out.
+    tiles = matrix._engine(matrix._flat())._layout
+    coarse = far_field.SortedTiles(
+        tiles.formula,
+        tiles.parameters,
+        tiles.rows,
+        tiles.rows,
+        backend=tiles.backend,
+        group=None,
+        precision=torch.float32,
+    )
+    gram = v.mT @ coarse.matmul(v[None])[0]
+    assert relative_error(gram, gram.mT) < 1e-13 < relative_error(gram, v.mT @ (matrix @ v))
+
+
+def test_nan():
+    x, v = torch.rand(3001, 1), torch.ones(3001, 2)
+    v[3, 0] = math.nan
+    assert (matern(0.3)(x) @ v).isnan().sum(0).tolist() == [3001, 0]
+    x[5] = math.nan
+    assert (matern(0.3)(x) @ v).isnan().all()
+
+
+@pytest.mark.parametrize("noise", [1e-4, 1e-6])
+def test_solves_at_little_noise(noise):
+    x = torch.rand(4000, 2)
+    y, kernel = (6 * x).sin().prod(1) + noise**0.5 * torch.randn(4000), matern(0.5, 1.5)
+    with torch.no_grad(), gpytorch.settings.max_cholesky_size(0), tk.settings.memory_budget(2**26):
+        matrix = kernel(x).evaluate_kernel()
+        solution = matrix.add_jitter(noise).solve(y).double()
+        assert matrix.density() < 0.5
+        assert relative_error(matrix.double().to_dense() @ solution + noise * solution, y.double()) < 2e-4
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name == "triton"])
+def test_triton(backend):
+    with tk.settings.backend(backend):
+        check(matern(0.3, 1.5), torch.rand(700, 1, device=device_of(backend)))
+
+
+def test_blocked_torch_takes_over_the_plan(monkeypatch):
+    def fail(variant):
+        raise CompilerFailure("no compiler")
+
+    monkeypatch.setattr("torchkernels.backends.cpu.launch.compiled", fail)
+    monkeypatch.setattr("torchkernels.backends.compiled._warned", {"numba"})
+    check(matern(0.3, 1.5), torch.rand(1500, 1))
+
+
+@pytest.mark.parametrize(("n", "leaf"), [(1, 64), (64, 64), (1000, 64), (1025, 16)])
+def test_the_tree(n, leaf):
+    points = torch.rand(n, 3)
+    tree = spatial.Tree(points, leaf=leaf)
+    assert tree.order.sort().values.tolist() == list(range(n))
+    for height in range(tree.height + 1):
+        corners = [torch.stack(points[group].aminmax(dim=0)) for group in tree.groups(height)]
+        assert torch.equal(tree.corners[..., tree.boxes(height)], torch.stack(corners, -1).double())
+        # Boxes that did not overlap would fill at most the unit cube.
+        assert sum(box.diff(dim=0).prod() for box in corners) <= 1

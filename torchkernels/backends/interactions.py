@@ -1,0 +1,199 @@
+"""Walks down two trees, and sorts their pairs of boxes into those that are skipped, far and near."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..formula import slopes
+from ..formula.terms import Formula
+from . import interpolation, ranges
+from .interface import TILE, Runs, ceil_div
+from .proxies import Grids
+from .spatial import Tree
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 48
+_MAX_PAIRS = 2**22  # Of boxes, at one step. So many are small enough.
+_FIRST_HEIGHTS = {
+    "cpu": 5,
+    "cuda": 10,
+}  # Without grids, the walk starts this far below the roots. A GPU wants few steps.
+_STRIDE = 2  # Heights per step, without grids.
+_TEST_COST = 20_000  # Of a pair of boxes, in entries of a product.
+_WASTED_SHARE = 0.02  # Of a product over all pairs: what tests may take while they settle little.
+
+
+class Sample(NamedTuple):
+    """Pairs of (axes, count) points, mostly close ones, and the share of all pairs that each stands for."""
+
+    x: Tensor
+    y: Tensor
+    shares: Tensor
+
+    def values(self, functions: slopes.Functions, parameters: Tensor) -> Tensor:
+        return ranges.values(functions, parameters, self.x, self.y).nan_to_num_(0, 0, 0)
+
+    def typical(self, values: Tensor) -> Tensor:
+        """The root mean square of each function's `values` over all pairs."""
+        return torch.linalg.vector_norm(values * self.shares.sqrt(), dim=1)
+
+
+def sample(rows: Tree, columns: Tree, scales: Tensor) -> Sample:
+    device, size = rows.order.device, columns.size
+    chosen = (torch.arange(_SAMPLED_ROWS, device=device) * 2 + 1) * rows.size // (2 * _SAMPLED_ROWS)
+    x, home = rows.points[chosen].mT.double(), chosen
+    if rows is not columns:
+        centres = columns.corners[..., columns.boxes(0)].mean(0)
+        here, there = ((side - centres[:, :1]).mT * scales for side in (x, centres))
+        home = torch.cdist(here, there).argmin(1) * TILE + TILE // 2
+    # Steps from there along the columns' order, evenly spread in their logarithm, so that any range is met.
+    fractions, signs = interpolation.scattered(_SAMPLED_ROWS * _SAMPLED_COLUMNS, 2, device).view(2, _SAMPLED_ROWS, -1)
+    steps = ((size + 1) ** fractions).floor()
+    shares = 2 * math.log(size + 1) / (1 / steps).log1p() / (_SAMPLED_COLUMNS - 1)
+    steps[:, 0], shares[:, 0] = 0, 1
+    index = home[:, None] + steps.where(signs < 0.5, -steps).long()
+    shares *= ((index >= 0) & (index < size)) / (_SAMPLED_ROWS * size)
+    y = columns.points[index.clamp(0, size - 1).flatten()].mT.double().contiguous()
+    return Sample(x.repeat_interleave(_SAMPLED_COLUMNS, 1), y, shares.flatten())
+
+
+class Limits(NamedTuple):
+    """How large each function may be where it is skipped, or how far off where it is interpolated."""
+
+    functions: slopes.Functions
+    allowed: Tensor
+
+
+class Interactions(NamedTuple):
+    """Each is (2, count): the numbers of the rows' and the columns' boxes."""
+
+    near: Tensor
+    far: Tensor
+    """A box here acts through its grid if it has one."""
+
+
+class Walk(NamedTuple):
+    formula: Formula
+    parameters: Tensor
+    trees: tuple[Tree, Tree]
+    """The same one twice for a symmetric matrix, of which the upper half is walked and then mirrored."""
+    negligible: Limits
+
+    def skipping(self) -> Interactions:
+        pairs = self._start([_FIRST_HEIGHTS[self.parameters.device.type]] * 2)
+        while True:
+            pairs = self._without_negligible(pairs)
+            steps = self._heights(pairs).clamp_max(_STRIDE)
+            if pairs.shape[1] << 2 * _STRIDE > _MAX_PAIRS or not steps.any():
+                return self._mirrored(pairs, pairs[:, :0])
+            pairs = self._split(pairs, steps, _STRIDE)
+
+    def interpolating(self, grids: tuple[Grids, Grids], tolerated: Limits) -> Interactions | None:
+        """None if the interpolants fail too widely to pay."""
+        everything = self.trees[0].size * self.trees[1].size
+        # Higher up, so few pairs of grids are saved that a step costs more.
+        pairs = self._start([max(0, (own.tree.size * 64 // own.count**2).bit_length() // 2) for own in grids])
+        lowest = pairs.new_tensor([[own.lowest] for own in grids])
+        near, far = [pairs[:, :0]], [pairs[:, :0]]
+        while pairs.shape[1]:
+            pairs = self._without_negligible(pairs)
+            has_grid = self._heights(pairs) >= lowest
+            if pairs.shape[1] * _TEST_COST > _WASTED_SHARE * everything and 2 * self._area(pairs) > everything:
+                return None
+            settled = ~has_grid.any(0) | (pairs.shape[1] > _MAX_PAIRS)
+            near.append(pairs[:, settled])
+            pairs, has_grid = pairs[:, ~settled], has_grid[:, ~settled]
+            fails = self._failures(pairs, has_grid, grids, tolerated)
+            settled = ~fails.any(0)
+            far.append(pairs[:, settled])
+            pairs = self._split(pairs[:, ~settled], fails[:, ~settled].long(), 1)
+        return self._mirrored(torch.cat(near, 1), torch.cat(far, 1))
+
+    @property
+    def _symmetric(self) -> bool:
+        return self.trees[0] is self.trees[1]
+
+    def _heights(self, pairs: Tensor) -> Tensor:
+        return torch.stack([tree.heights[boxes] for tree, boxes in zip(self.trees, pairs, strict=True)])
+
+    def _corners(self, pairs: Tensor) -> list[ranges.Interval]:
+        corners = [
+            tree.corners.gather(2, boxes.expand(*tree.corners.shape[:2], -1))
+            for tree, boxes in zip(self.trees, pairs, strict=True)
+        ]
+        return [(low, high) for low, high in corners]
+
+    def _area(self, pairs: Tensor) -> int:
+        rows, columns = (tree.spans[:, boxes].diff(dim=0) for tree, boxes in zip(self.trees, pairs, strict=True))
+        return int((rows * columns * (1 + (pairs[0] != pairs[1]) * self._symmetric)).sum())
+
+    def _start(self, depths: list[int]) -> Tensor:
+        levels = [tree.boxes(max(0, tree.height - depth)) for tree, depth in zip(self.trees, depths, strict=True)]
+        numbers = [torch.arange(level.start, level.stop, device=self.parameters.device) for level in levels]
+        pairs = torch.stack(torch.meshgrid(*numbers, indexing="ij")).flatten(1)
+        return pairs[:, pairs[0] <= pairs[1]] if self._symmetric else pairs
+
+    def _split(self, pairs: Tensor, steps: Tensor, most: int) -> Tensor:
+        """The pairs of the boxes' parts, `steps` heights further down."""
+        parts = torch.arange(1 << most, device=pairs.device)
+        children = (pairs << steps)[..., None] + parts
+        wanted = parts < (1 << steps)[..., None]
+        rows, columns = (
+            own & (tree.spans[0].take(boxes * own) < tree.size)
+            for tree, boxes, own in zip(self.trees, children, wanted, strict=True)
+        )
+        kept = rows[:, :, None] & columns[:, None]
+        if self._symmetric:
+            kept &= (pairs[0] != pairs[1])[:, None, None] | (parts[:, None] <= parts)
+        pair, row, column = kept.nonzero().unbind(1)
+        return torch.stack([children[0, :, 0].take(pair) + row, children[1, :, 0].take(pair) + column])
+
+    def _without_negligible(self, pairs: Tensor) -> Tensor:
+        functions, allowed = self.negligible
+        step = max(1, _MAX_PAIRS // 8 // self.formula.num_axes)
+        skipped = [
+            (ranges.largest(functions, self.parameters, *self._corners(run)) <= allowed[:, None]).all(0)
+            for run in (pairs.split(step, 1) if pairs.shape[1] else ())
+        ]
+        return pairs[:, ~torch.cat(skipped)] if skipped else pairs
+
+    def _failures(self, pairs: Tensor, has_grid: Tensor, grids: tuple[Grids, Grids], tolerated: Limits) -> Tensor:
+        """Which box of each pair must be split."""
+        smooth = ~ranges.kinked(self.formula, self.parameters, *self._corners(pairs))
+        tested, fails = has_grid & smooth, has_grid.clone()
+        # A symmetric matrix takes both sides in one go.
+        for sides in [slice(0, 2)] if self._symmetric else [slice(0, 1), slice(1, 2)]:
+            own, side = tested[sides], sides.start
+            if own.any():
+                others = self.trees[1 - side].corners[..., pairs.flip(0)[sides][own]]
+                fails[sides][own] = ~interpolation.fits(
+                    tolerated.functions,
+                    self.parameters,
+                    grids[side],
+                    pairs[sides][own],
+                    others,
+                    tolerated.allowed,
+                    not side,
+                )
+        return fails | (fails.flip(0) & (pairs[0] == pairs[1])) if self._symmetric else fails
+
+    def _mirrored(self, *kinds: Tensor) -> Interactions:
+        if self._symmetric:
+            kinds = tuple(torch.cat([pairs, pairs[:, pairs[0] != pairs[1]].flip(0)], 1) for pairs in kinds)
+        return Interactions(*kinds)
+
+
+def as_runs(rows: Tensor, columns: Tensor, num_rows: int, num_columns: int) -> Runs:
+    """From disjoint blocks, given as (2, count) starts and stops. Starts are multiples of TILE."""
+    first, counts = rows[0] // TILE, (rows[1] - rows[0] + TILE - 1) // TILE
+    block = torch.repeat_interleave(counts)
+    tiles = torch.arange(len(block), device=rows.device) + (first - counts.cumsum(0) + counts).take(block)
+    # Disjoint runs are in the same order by their starts as by their stops.
+    edges = columns.gather(1, block.expand(2, -1)) + tiles * (num_columns + 1)
+    starts, stops = torch.from_numpy(np.sort(edges.numpy())) if edges.is_cpu else edges.sort().values
+    opens = starts != stops.roll(1)
+    bounds = torch.stack([starts[opens], stops[opens.roll(-1)]], 1)
+    firsts = torch.arange(ceil_div(num_rows, TILE) + 1, device=rows.device) * (num_columns + 1)
+    return Runs(torch.searchsorted(bounds[:, 0].contiguous(), firsts), bounds % (num_columns + 1))

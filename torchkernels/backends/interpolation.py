@@ -1,0 +1,115 @@
+"""Tests interpolants against the formula itself, along lines through the boxes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..formula.slopes import Functions
+from . import ranges
+from .blocked import block_elements
+from .proxies import Grids, chebyshev_angles, lagrange
+
+UNRESOLVED = 32
+"""The order of the survey, and its answer for an axis that needs at least as many nodes."""
+_ROUNDING = 16 * torch.finfo(torch.float64).eps  # The tests' own, relative to the values on a line.
+_CHECKS = (
+    3  # On a line: both ends, where a smooth function's error peaks, and the point that the line was drawn through.
+)
+_LINE_ERROR = 10  # How many times the root mean square error in a pair of boxes the largest on any line may be.
+_PEAK_ERRORS = (10, 20, 200)
+"""The same where the boxes are closest, in one, two and three dimensions. Measured on Matérn and Gaussian kernels."""
+_INWARD = 0.3  # Of the way to the centre of a box.
+_OFF_CENTRE = 0.4  # At the centre of a box, half of a symmetric function's coefficients would vanish.
+
+
+def scattered(count: int, axes: int, device: torch.device) -> Tensor:
+    """(axes, count) fractions that fill the unit cube evenly, and take no random numbers."""
+    steps = torch.tensor([math.sqrt(2 + axis + math.pi) for axis in range(axes)], dtype=torch.float64, device=device)
+    return (steps[:, None] * torch.arange(1, count + 1, device=device)).frac_()
+
+
+def _on_lines(through: Tensor, lines: list[Tensor]) -> Tensor:
+    """(axes, samples, count): the points `through`, with each axis in turn moved to its (samples, count) `lines`."""
+    points = through[:, None].repeat(1, sum(map(len, lines)), 1)
+    for axis, (part, line) in enumerate(zip(points.split([len(line) for line in lines], 1), lines, strict=True)):
+        part[axis] = line
+    return points
+
+
+def survey(functions: Functions, parameters: Tensor, corners: Tensor, anchors: Tensor, allowed: Tensor) -> list[int]:
+    """For each axis, the order that serves across all of the (2, axes) `corners`, as seen from (axes, count) points."""
+    centres, halves = corners.mean(0)[:, None], corners.diff(dim=0).mT / 2
+    angles, degrees = chebyshev_angles(UNRESOLVED, anchors.device), torch.arange(UNRESOLVED, device=anchors.device)
+    anchors, partners = anchors.repeat(1, 2), torch.cat([anchors, anchors.roll(1, 1)], 1)
+    lines = (centres + halves * angles.cos())[..., None].expand(-1, -1, anchors.shape[1])
+    points = _on_lines(anchors, list(torch.cat([lines, anchors[:, None]], 1)))
+    found = ranges.values(functions, parameters, points, partners[:, None]).unflatten(1, (len(anchors), -1))
+    transform = (degrees[:, None] * angles).cos() * ((1 + (degrees > 0)) / UNRESOLVED)[:, None]
+    coefficients = transform @ found[:, :, :-1]
+    # A peak at the anchor may be too narrow for any node to meet.
+    places = ((anchors - centres) / halves).nan_to_num(0).clamp(-1, 1).acos()
+    missed = (coefficients * (degrees[:, None] * places[:, None]).cos()).sum(2) - found[:, :, -1]
+    errors = 2 * coefficients.abs().flip(2).cummax(2).values.flip(2) + missed.abs()[:, :, None]
+    limits = torch.maximum(
+        _LINE_ERROR * allowed[:, None, None, None], 4 * _ROUNDING * found.abs().amax(2, keepdim=True)
+    )
+    return (~(errors <= limits)).sum(2).amax((0, 2)).clamp_min(1).tolist()
+
+
+def fits(
+    functions: Functions,
+    parameters: Tensor,
+    grids: Grids,
+    boxes: Tensor,
+    others: Tensor,
+    allowed: Tensor,
+    as_rows: bool,
+) -> Tensor:
+    """Whether the grids of `boxes` serve towards the boxes with the (2, axes, pairs) corners `others`."""
+    corners = grids.tree.corners[..., boxes]
+    # Kernels are roughest where the points are closest.
+    meeting = torch.lerp(torch.maximum(corners[0], others[0]), torch.minimum(corners[1], others[1]), _OFF_CENTRE)
+    closest = meeting.clamp(*corners), meeting.clamp(*others)
+    # Along a line through both, a distance may be a polynomial, as it is on no other line.
+    inward = torch.lerp(closest[0], corners.mean(0), _INWARD), closest[1]
+    fractions = scattered(len(boxes), 2 * len(meeting), boxes.device).chunk(2)
+    anywhere = corners[0].lerp(corners[1], fractions[0]), others[0].lerp(others[1], fractions[1])
+    samples = sum(grids.orders) + _CHECKS * len(grids.orders)
+    step = max(1, block_elements(boxes.device) // 8 // (samples * len(grids.orders)))
+    passed = torch.zeros_like(boxes, dtype=torch.bool)
+    waiting = torch.arange(len(boxes), device=boxes.device)
+    worst = _PEAK_ERRORS[min(grids.tree.num_split_axes, len(_PEAK_ERRORS)) - 1]
+    for (here, there), factor in ((inward, worst), (closest, worst), (anywhere, _LINE_ERROR)):
+        verdicts = [
+            _fits_on_lines(
+                functions, parameters, grids, boxes[run], here[:, run], there[:, run], allowed * factor, as_rows
+            )
+            for run in waiting.split(step)
+        ]
+        waiting = waiting[torch.cat(verdicts)]
+        if not len(waiting):
+            break
+    return passed.index_fill_(0, waiting, True)
+
+
+def _fits_on_lines(
+    functions: Functions,
+    parameters: Tensor,
+    grids: Grids,
+    boxes: Tensor,
+    here: Tensor,
+    there: Tensor,
+    allowed: Tensor,
+    as_rows: bool,
+) -> Tensor:
+    checks = torch.cat([grids.tree.corners[..., boxes], here[None]])
+    lines = [torch.cat([checks[:, axis], nodes[:, boxes]]) for axis, nodes in enumerate(grids.nodes)]
+    points = _on_lines(here, lines), there[:, None]
+    found = ranges.values(functions, parameters, *(points if as_rows else points[::-1]))
+    passed = torch.ones_like(boxes, dtype=torch.bool)
+    for line, weights, own in zip(lines, grids.weights, found.split([len(line) for line in lines], 1), strict=True):
+        basis = lagrange(line[_CHECKS:], weights[:, boxes], line[:_CHECKS, None], 1)
+        errors = (basis * own[:, None, _CHECKS:]).sum(2).sub_(own[:, :_CHECKS]).abs_().amax(1)
+        passed &= (errors - _ROUNDING * own.abs().amax(1) <= allowed[:, None]).all(0)
+    return passed
