@@ -1,9 +1,12 @@
 """The `torchkernels` command: its arguments, and how it ends."""
 
 import argparse
+import atexit
+import gc
 import importlib.util
 import os
 import sys
+import warnings
 from pathlib import Path
 
 from .errors import SolverError
@@ -45,8 +48,11 @@ def main(arguments: list[str] | None = None) -> None:
             "In a clone of torchkernels, run: pip install '.[command]'"
         )
     run = importlib.import_module(".command.job" if fitting else ".command.prediction", __package__).run
+    atexit.register(gc.freeze)  # Python would spend most of a second collecting torch's objects as it exits.
     try:
-        run(**options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            run(**options)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python must not flush to it again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -13,6 +13,16 @@ from pydantic import Field, PositiveFloat, PositiveInt
 import torchkernels
 
 ADAM_KEYS = {"steps", "learning_rate", "subset_points", "subset_steps"}
+# These wrap other kernels, are bases for a user's formula, or need inputs that are not standardised.
+NEED_CODE = {
+    f"{name}Kernel"
+    for names in (
+        ("Additive", "Anchored", "Gradient", "InducingPoint", "LCM", "Multitask", "Product", "Scale", "Spherical"),
+        ("AxisProduct", "Distance", "DotProduct", "Formula"),
+        ("HammingIMQ", "Index"),
+    )
+    for name in names
+}
 
 
 class ConfigError(ValueError):
@@ -112,12 +122,9 @@ def read_config(path: Path) -> Config:
 
 
 def make_kernel(config: Kernel, num_dims: int) -> Any:
-    needs_code = ("Additive", "Anchored", "AxisProduct", "Distance", "DotProduct", "Multitask", "Product", "Scale")
-    known = [
-        name
-        for name in torchkernels.__all__
-        if name.endswith("Kernel") and name.removesuffix("Kernel") not in needs_code
-    ]
+    if config.name in NEED_CODE:
+        raise ConfigError(f"Cannot use kernel {config.name}: it is built in Python, from more than a config can give.")
+    known = [name for name in torchkernels.__all__ if name.endswith("Kernel") and name not in NEED_CODE]
     known += [
         f"{module}.{name}" for module in ("dynaml", "mlkernels") for name in getattr(torchkernels, module).__all__
     ]
