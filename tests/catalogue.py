@@ -1,6 +1,7 @@
 """Every kernel at parameters other than its defaults, beside a formula written independently from the manuals."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -193,6 +194,29 @@ class Damped(tk.AxisProductKernel):
 
     def formula(self, u, rate):
         return torch.cos(rate * u) / torch.cosh(u)
+
+
+def with_gradients(reference, x, y, nudge=0.0):
+    """Values and mixed derivatives of `reference(x, y)` by autograd, for points (..., n, 1, d) and (..., 1, m, d)."""
+    with torch.enable_grad():
+        x, y = (side.expand(*reference(x, y).shape, -1) + torch.zeros(()).requires_grad_() for side in (x, y))
+        x = x + nudge * (x == y).all(-1, keepdim=True)
+
+        def extended(values, side):
+            (slopes,) = torch.autograd.grad(values.sum(), side, create_graph=True, materialize_grads=True)
+            return torch.cat([values.unsqueeze(-1), slopes], -1)
+
+        rows = extended(reference(x, y), x)
+        blocks = torch.stack([extended(row, y) for row in rows.unbind(-1)], -3)
+    return blocks.flatten(-4, -3).flatten(-2)
+
+
+def gaussian(k, x, y):
+    return torch.exp(-scaled(k, x, y).square().sum(-1) / 2)
+
+
+def gradient_of(reference):
+    return lambda k, x, y: with_gradients(partial(reference, k), x, y)
 
 
 class Case(NamedTuple):
@@ -462,6 +486,13 @@ OTHER_CASES = {
     ),
     "LCM": Case(
         lambda d, **o: tk.LCMKernel([tk.RBFKernel(**ard(d), **o), tk.MaternKernel(1.5)], 2, [1, 2], **o), coregionalised
+    ),
+    "Gradient": Case(
+        lambda d, **o: tk.GradientKernel(tk.PeriodicKernel(period_length=2.3, **o) * tk.RBFKernel(**ard(d))),
+        gradient_of(
+            lambda k, x, y: periodic(k.base_kernel.kernels[0], x, y) * gaussian(k.base_kernel.kernels[1], x, y)
+        ),
+        domain={"num_dims": 2},
     ),
     "Spherical": Case(
         lambda d, **o: tk.SphericalKernel(tk.MaternKernel(1.5, lengthscale=3000, **o), 6371),

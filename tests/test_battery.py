@@ -12,7 +12,8 @@ ALL_CASES = CASES | OTHER_CASES
 
 def check(name, backend, dtype, num_dims=3, **options):
     case = ALL_CASES[name]
-    kernel = case.make(num_dims, **options)
+    domain = {"num_dims": num_dims} | (case.domain or {})
+    kernel = case.make(domain["num_dims"], **options)
     if "batch_shape" in options:
         for raw in kernel.parameters():
             raw.data += 0.1 * torch.rand_like(raw)
@@ -26,13 +27,21 @@ def check(name, backend, dtype, num_dims=3, **options):
         dtype=dtype,
         device=device_of(backend),
         tolerances=tolerances,
-        **{"num_dims": num_dims} | (case.domain or {}),
+        **domain,
     )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ALL_CASES)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    # Triton's interpreter takes a minute over these derivatives. test_gradient_kernel.py gives it fewer points.
+    [
+        (name, backend)
+        for name in ALL_CASES
+        for backend in BACKENDS
+        if (name, backend) != ("Gradient", "triton") or torch.cuda.is_available()
+    ],
+)
 def test_contract(name, backend, dtype):
     check(name, backend, dtype)
 

@@ -30,6 +30,9 @@ NAMESAKES = {
     "ConstantKernel": {},
     "IndexKernel": {"num_tasks": 4, "rank": 2},
     "HammingIMQKernel": {"vocab_size": 3},
+    "RBFKernelGrad": {"ard_num_dims": 3},
+    "Matern52KernelGrad": {"ard_num_dims": 3},
+    "PolynomialKernelGrad": {"power": 3},
     "LCMKernel": {"num_tasks": 2, "rank": [1, 2]},
 }
 
@@ -43,7 +46,9 @@ def namesakes(name, batch=()):
         made.append(getattr(k, kind)(**NAMESAKES[name], **more).double())
     domain = {"IndexKernel": OTHER_CASES["Index"], "HammingIMQKernel": OTHER_CASES["HammingIMQ"]}.get(kind)
     domain = domain.domain if domain else {"num_dims": 3, "inputs": lambda x: x / 2}
-    return *made, *[domain["inputs"](torch.randn(n, domain["num_dims"]).double()) for n in (300, 290)]
+    # GPyTorch's derivative kernels take their batch from the points.
+    shapes = [(*batch, n) for n in (80, 70)] if kind.endswith("Grad") else [(300,), (290,)]
+    return *made, *[domain["inputs"](torch.randn(*shape, domain["num_dims"]).double()) for shape in shapes]
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
@@ -256,12 +261,13 @@ def test_models_with_priors_can_be_copied_and_pickled_after_predicting(make, sol
 @pytest.mark.parametrize("name", CASES | OTHER_CASES)
 def test_state_dict_and_pickle_round_trip(name):
     case = (CASES | OTHER_CASES)[name]
-    source, target, file, domain = case.make(3), case.make(3), io.BytesIO(), case.domain or {}
+    domain = {"num_dims": 3, "inputs": torch.clone} | (case.domain or {})
+    source, target, file = case.make(domain["num_dims"]), case.make(domain["num_dims"]), io.BytesIO()
     for raw in source.parameters():
         raw.data += 0.1 * torch.rand_like(raw)
     torch.save(source.state_dict(), file)
     target.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    x = domain.get("inputs", torch.clone)(torch.rand(6, domain.get("num_dims", 3)))
+    x = domain["inputs"](torch.rand(6, domain["num_dims"]))
     for twin in (target, pickle.loads(pickle.dumps(source))):
         assert torch.equal(twin(x).to_dense(), source(x).to_dense())
 

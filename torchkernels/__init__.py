@@ -11,6 +11,7 @@ from .kernels.constraints import NonNegative, Unconstrained, UpTo
 from .kernels.declared import AxisProductKernel, DistanceKernel, DotProductKernel
 from .kernels.discrete import CategoricalKernel, HammingIMQKernel, IndexKernel
 from .kernels.dot_product import ConstantKernel, ExponentiatedKernel, LinearKernel, PolynomialKernel, SigmoidKernel
+from .kernels.gradient import GradientKernel, Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad
 from .kernels.hyperparameters import Hyperparameter
 from .kernels.mahalanobis import MahalanobisKernel
 from .kernels.matern import MaternKernel
@@ -48,6 +49,7 @@ __all__ = [
     "GammaExponentialKernel",
     "GammaRationalKernel",
     "GaussianSpectralKernel",
+    "GradientKernel",
     "HammingIMQKernel",
     "Hyperparameter",
     "IndefiniteKernelError",
@@ -57,6 +59,7 @@ __all__ = [
     "LinearKernel",
     "LogKernel",
     "MahalanobisKernel",
+    "Matern52KernelGrad",
     "MaternKernel",
     "MultitaskKernel",
     "NonNegative",
@@ -64,9 +67,11 @@ __all__ = [
     "PeriodicKernel",
     "PiecewisePolynomialKernel",
     "PolynomialKernel",
+    "PolynomialKernelGrad",
     "PowerKernel",
     "ProductKernel",
     "RBFKernel",
+    "RBFKernelGrad",
     "RQKernel",
     "ScaleKernel",
     "SigmoidKernel",

@@ -1,6 +1,5 @@
 """Evaluates expressions on torch tensors, differentiably to any order, by the derivatives that the tile loops use."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
@@ -9,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formula.graph import TINY, ZERO, Expr, absolute, add, if_less, node, ordered, square, substitute
-from ..formula.primitives import PRIMITIVES, derivative, lower
+from ..formula.graph import ZERO, Expr, add, node, ordered
+from ..formula.limits import slope_with_limits
+from ..formula.primitives import PRIMITIVES, lower
 from ..private import as_constants, forward_mode_active, transforms_active
 
 
@@ -187,22 +187,4 @@ def _pushforward(program: Program) -> tuple[Program, list[Expr]]:
 
 
 def _slope(program: Program, root: Expr, target: Expr, higher_order: bool) -> Expr:
-    """∂root/∂target, with its limit at zero distance where that is finite, and 0 where it is not."""
-    slope = derivative(root, target)
-    if slope is ZERO:
-        return slope
-    if not higher_order and not program.depth:
-        return if_less(target, TINY, 0, slope) if target in program.distances else slope
-    limit = _curvature(root, target) if target in program.squared else ZERO
-    singular = reduce(lambda rest, distance: if_less(distance, TINY, limit, rest), program.distances, slope)
-    return if_less(absolute(slope), math.inf, slope, singular)
-
-
-def _curvature(root: Expr, squared: Expr) -> Expr:
-    """lim ∂k/∂(r²) at 0 by l'Hôpital's rule, for a smooth profile that was written in r. 0 at a kink."""
-    radius = node("radius")
-    profile = substitute(substitute(root, {node("sqrt", squared): radius}), {squared: square(radius)})
-    first = derivative(profile, radius)
-    second = derivative(first, radius)
-    limit = if_less(absolute(first), 1e-6 * absolute(second), if_less(absolute(second), math.inf, second / 2, 0), 0)
-    return node("detach", substitute(limit, {radius: squared}))
+    return slope_with_limits(root, target, program.distances, program.squared, higher_order or program.depth > 0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..formula.graph import WEIGHT, ZERO, X, Y, quantity, substitute
 from ..formula.primitives import derivative
+from ..formula.strides import strided
 from ..formula.terms import Formula, Term
 from ..private import is_symbolic
 from .elementwise import Program, recording, run
@@ -18,6 +19,9 @@ _DIRECT_DIFFERENCES = {"cpu": 2**16, "cuda": 2**24}
 _LONG_ROW = 40  # From here on, torch is quicker with the columns innermost than with the axes.
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "product": torch.prod, "max": torch.amax}
 _GRAM_TOLERANCE = {torch.float32: 1e-7, torch.float64: 5e-13}
+
+Points = Tensor | tuple[Tensor, ...]
+"""A tuple holds runs of axes, which broadcast against each other. Each term then takes only the size that it needs."""
 
 
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -33,7 +37,8 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
 def _programs(formula: Formula) -> tuple[list[Program], Program]:
     quantities = tuple(map(quantity, range(len(formula.terms))))
     elements = [
-        Program((term.element,), (X, Y, WEIGHT, *quantities[:index])) for index, term in enumerate(formula.terms)
+        Program((term.element,), (X, Y, WEIGHT, *strided(term), *quantities[:index]))
+        for index, term in enumerate(formula.terms)
     ]
     distances = tuple(symbol for symbol, term in zip(quantities, formula.terms, strict=True) if term.distance)
     squared = tuple(symbol for symbol, term in zip(quantities, formula.terms, strict=True) if term.is_euclidean)
@@ -45,7 +50,7 @@ def matrix(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor) 
     return _evaluate(formula, parameters, rows, columns, outer=True)
 
 
-def entries(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def entries(formula: Formula, parameters: Tensor, rows: Points, columns: Points) -> Tensor:
     """k(rows, columns) point by point: (..., parameters), (..., axes) and (..., axes) broadcast to (...)."""
     return _evaluate(formula, parameters, rows, columns, outer=False)
 
@@ -76,7 +81,10 @@ def low_rank_factors(formula: Formula, parameters: Tensor, points: list[Tensor])
     return sides[0], torch.cat([*scales, offset], -1), sides[-1]
 
 
-def _axes(tensor: Tensor, start: int, size: int) -> Tensor:
+def _axes(tensor: Points, start: int, size: int) -> Tensor:
+    if isinstance(tensor, tuple):
+        first = tensor[0].shape[-1]
+        return _axes(tensor[0], start, size) if start < first else _axes(tensor[1:], start - first, size)
     return tensor if size == tensor.shape[-1] else tensor.narrow(-1, start, size)
 
 
@@ -84,7 +92,7 @@ def _weights(term: Term, parameters: Tensor) -> Tensor:
     return _axes(parameters.detach() if term.fixed_weight else parameters, term.weight, term.size)
 
 
-def _evaluate(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor, outer: bool) -> Tensor:
+def _evaluate(formula: Formula, parameters: Tensor, rows: Any, columns: Any, outer: bool) -> Tensor:
     elements, profile = _programs(formula)
     parameters = parameters.unsqueeze(-2) if outer else parameters
     per_pair = parameters.unsqueeze(-2) if outer else parameters
@@ -99,9 +107,15 @@ def _evaluate(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tenso
         if outer and term.is_euclidean:
             quantities.append(_all_squared_distances(x, y, weight, formula.smooth))
             continue
+        leaves = [x, y, weight]
+        leaves += [
+            _axes(rows if symbol.args[0] is X else columns, term.axis + symbol.data, term.size)
+            for symbol in strided(term)
+        ]
         if outer:
-            x, y, weight = x.unsqueeze(-2), y.unsqueeze(-3), weight.unsqueeze(-2)
-        quantities.append(_reduce(term, element, per_pair, x, y, weight, quantities))
+            sides = (X, Y, WEIGHT, *(symbol.args[0] for symbol in strided(term)))
+            leaves = [leaf.unsqueeze(-3 if side is Y else -2) for leaf, side in zip(leaves, sides, strict=True)]
+        quantities.append(_reduce(term, element, per_pair, leaves, quantities))
     (result,) = run(profile, per_pair, *quantities)
     if formula.profile.uniform:
         shape = (
@@ -124,12 +138,10 @@ def _all_squared_distances(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -
     return _squared_distances(x.mT.unsqueeze(-1), y.mT.contiguous().unsqueeze(-2), weight.mT.unsqueeze(-1), -3)
 
 
-def _reduce(
-    term: Term, element: Program, parameters: Tensor, x: Tensor, y: Tensor, weight: Tensor, earlier: list[Tensor]
-) -> Tensor:
+def _reduce(term: Term, element: Program, parameters: Tensor, leaves: list[Tensor], earlier: list[Tensor]) -> Tensor:
     if term.is_euclidean:
-        return _squared_distances(x, y, weight)
-    (values,) = run(element, parameters.unsqueeze(-2), x, y, weight, *[value.unsqueeze(-1) for value in earlier])
+        return _squared_distances(leaves[0], leaves[1], leaves[2])
+    (values,) = run(element, parameters.unsqueeze(-2), *leaves, *[value.unsqueeze(-1) for value in earlier])
     return _REDUCTIONS[term.reduction](values, -1)
 
 

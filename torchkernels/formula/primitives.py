@@ -1,7 +1,7 @@
 """The operations that formulas are made of: each one's derivative, and its spelling on every backend."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from . import elementary
 from .elementary import LN2, other_leg
-from .graph import ONE, ZERO, Expr, if_equal, if_less, node, ordered, rewrite, square
+from .graph import ONE, ZERO, Expr, absolute, if_equal, if_less, node, ordered, rewrite, square, wrap
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "floor": Primitive(None, torch.floor, "tl.floor({0})", "floor"),
     "round": Primitive(None, torch.round, llvm="round", expansion=_unary(elementary.nearest_integer)),
     "detach": Primitive(None, expansion=lambda call, _: call.args[0]),
+    # The identity, through which a formula is not cut into pieces.
+    "whole": Primitive(lambda _, a: [1], expansion=lambda call, _: call.args[0]),
+    # A symbol, which a backend is given. See `strides`.
+    "beside": Primitive(),
     # w/w₀, where w₀ is w's current value: 1, with a gradient. See `Pair.distance`.
     "unit": Primitive(lambda _, a: [1 / node("detach", a)], expansion=lambda call, _: ONE),
     "if_less": Primitive(
@@ -150,29 +154,38 @@ PRIMITIVES: dict[str, Primitive] = {
 }
 
 
-def derivative(root: Expr, symbol: Expr) -> Expr:
-    """∂root/∂symbol."""
+def derivative(root: Expr, symbol: Expr, again: bool = False) -> Expr:
+    """∂root/∂symbol. `again` says that it will be differentiated in turn."""
+    return differential(root, {symbol: ONE}, again)
+
+
+def differential(root: Expr, moves: Mapping[Expr, Expr], again: bool = False) -> Expr:
+    """Σ ∂root/∂symbol · moves[symbol]."""
     tangents: dict[Expr, Expr] = {}
     for current in ordered([root]):
         inner = [tangents[arg] for arg in current.args]
-        if current is symbol or all(tangent is ZERO for tangent in inner):
-            tangents[current] = ONE if current is symbol else ZERO
+        if current in moves or all(tangent is ZERO for tangent in inner):
+            tangents[current] = moves.get(current, ZERO)
         elif current.op in ("if_less", "if_equal"):
             tangents[current] = (if_less if current.op == "if_less" else if_equal)(*current.args[:2], *inner[2:])
         elif current.op == "lookup" and inner[1] is ZERO:
             tangents[current] = ZERO
         else:
-            tangents[current] = _chain(current, inner)
+            tangents[current] = _chain(current, inner, again)
     return tangents[root]
 
 
-def _chain(current: Expr, inner: list[Expr]) -> Expr:
+def _chain(current: Expr, inner: list[Expr], again: bool) -> Expr:
     primitive, total = PRIMITIVES[current.op], ZERO
     if primitive.slopes is not None:
         for slope, tangent in zip(primitive.slopes(current, *current.args), inner, strict=True):
-            # Where an argument stands still, as α·r does in α at r = 0, an infinite slope contributes nothing.
-            guard = primitive.singular and not tangent.uniform
-            total += if_equal(tangent, 0, 0, slope * tangent) if guard else slope * tangent
+            change = slope * tangent
+            if primitive.singular and not tangent.uniform:
+                # Where an argument stands still, as α·r does in α at r = 0, an infinite slope contributes nothing.
+                guarded = if_equal(tangent, 0, 0, change)
+                # That branch has no derivative, so a finite slope must not take it.
+                change = if_less(absolute(wrap(slope)), math.inf, change, guarded) if again else guarded
+            total += change
     return total
 
 

@@ -14,14 +14,14 @@ from .pair import Pair
 
 def _wendland(r: Tensor, j: int, q: int) -> Tensor:
     """Rasmussen and Williams (2006), equation 4.21. For q = 2 they have j² + 4j + 3, and GPyTorch has 5j + 3."""
-    coefficients = [
+    coefficients: list[list[float]] = [
         [],
         [j + 1],
         [j + 2, (5 * j + 3) / 3],
         [j + 3, (6 * j**2 + 36 * j + 45) / 15, (j**3 + 9 * j**2 + 23 * j + 15) / 15],
-    ][q]
+    ]
     r = r.clamp(max=1)
-    return (1 - r) ** (j + q) * sum((c * r**power for power, c in enumerate(coefficients, 1)), 1)
+    return (1 - r) ** (j + q) * sum((c * r**power for power, c in enumerate(coefficients[q], 1)), 1)
 
 
 class PiecewisePolynomialKernel(FormulaKernel, gpytorch.kernels.PiecewisePolynomialKernel):

@@ -96,6 +96,11 @@ def _joint_validity(parts: Iterable[AnyKernel], num_dims: int) -> bool | None:
     return answers[0] if len(answers) == 1 else True if all(answers) else None
 
 
+def widened_for(kernel: AnyKernel, points: Tensor) -> Tensor:
+    """In float64 if the kernel can take that, so that its features and tables have all their digits."""
+    return points.double() if has_float64(points.device) and takes_float64(kernel) else points
+
+
 def takes_float64(kernel: AnyKernel) -> bool:
     """Whether it is known to accept float64 points under float32 parameters. A user's `forward` may not."""
     kernel = as_ours(kernel)

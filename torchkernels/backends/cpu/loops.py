@@ -13,6 +13,7 @@ import torch
 from llvmlite import ir
 
 from ...formula.graph import WEIGHT, Expr, X, Y, factors, node, ordered, square
+from ...formula.strides import axis_sums, strided
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
 from .vectors import INDEX, Index, Value, Vectors, raw
@@ -197,10 +198,17 @@ class _Block:
                 reduce(term.step)
 
     def axis_leaves(self, term: Term, first: Index) -> Callable[[Index, Index], dict[Expr, Value]]:
+        code = self.code
+
+        def coordinate(side: Expr, column: Index, axis: Index) -> Value:
+            if side is X:
+                return code.load(self.slot(self.x, axis + term.axis))
+            return code.broadcast(self.columns, (first + column) * self.formula.num_axes + axis + term.axis)
+
         return lambda column, axis: {
-            X: self.code.load(self.slot(self.x, axis + term.axis)),
-            Y: self.code.broadcast(self.columns, (first + column) * self.formula.num_axes + axis + term.axis),
-            WEIGHT: self.code.broadcast(self.parameters, axis + term.weight),
+            **{side: coordinate(side, column, axis) for side in (X, Y)},
+            WEIGHT: code.broadcast(self.parameters, axis + term.weight),
+            **{symbol: coordinate(symbol.args[0], column, axis + symbol.data) for symbol in strided(term)},
         }
 
     def evaluate(
@@ -352,7 +360,7 @@ class _Block:
         with code.loop(0, term.size) as axis:
             targets = [
                 (axis + slot if per_axis else slot, slope)
-                for slot, per_axis, slope in self.formula.axis_sums(through, self.variant.wants_rows)
+                for slot, per_axis, slope in axis_sums(self.formula, through, self.variant.wants_rows)
             ]
             totals = [code.variable(0) for _ in targets]
             with code.loop(0, count) as column:

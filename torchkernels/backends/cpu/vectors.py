@@ -125,7 +125,7 @@ class Vectors:
                 values[found] = self.constant(found.data)
             elif found.op == "lookup":
                 values[found] = self.lookup(self.at(parameters, found.data[0]), found.data[1], values[found.args[0]])
-            elif found.args:
+            elif found.args and found.op != "beside":
                 values[found] = getattr(self, str(PRIMITIVES[found.op].llvm))(*[values[arg] for arg in found.args])
             else:
                 values[found] = leaf(found)

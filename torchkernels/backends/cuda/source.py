@@ -15,6 +15,7 @@ import torch
 
 from ...formula.graph import WEIGHT, Expr, X, Y, factors, ordered, quantity, square
 from ...formula.primitives import PRIMITIVES, lower
+from ...formula.strides import axis_sums, strided
 from ...formula.terms import ADJOINT, TOTAL, Formula, Term, TermGradient
 from ..interface import TILE
 
@@ -212,7 +213,7 @@ class _Writer:
                 names[found] = self.hoist(f"tl.full((), float('{found.data!r}'), {self.float})")
             elif found.op == "lookup":
                 names[found] = self.let(f"gather(parameters + small_integer({names[found.args[0]]}) + {found.data[0]})")
-            elif found.args:
+            elif found.args and found.op != "beside":
                 names[found] = self.let(str(PRIMITIVES[found.op].triton).format(*[names[arg] for arg in found.args]))
         return [names[root] for root in roots]
 
@@ -221,10 +222,16 @@ class _Writer:
 
         def leaves(axis: int | str) -> dict[Expr, str]:
             keep = self.hoist if isinstance(axis, int) else self.let
+
+            def coordinate(side: Expr, first: int) -> str:
+                if side is X:
+                    return keep(f"tl.load(rows + ({first} + {axis}) * padded_n + i){self.per_row}")
+                return self.let(f"tl.load(columns + ({first} + {axis}) * padded_m + j){self.per_column}")
+
             return {
-                X: keep(f"tl.load(rows + ({term.axis} + {axis}) * padded_n + i){self.per_row}"),
-                Y: self.let(f"tl.load(columns + ({term.axis} + {axis}) * padded_m + j){self.per_column}"),
+                **{side: coordinate(side, term.axis) for side in (X, Y)},
                 WEIGHT: keep(f"tl.load(parameters + {term.weight} + {axis})"),
+                **{symbol: coordinate(symbol.args[0], term.axis + symbol.data) for symbol in strided(term)},
             }
 
         if unroll and self.variant.shape.unrolled and term.size <= MAX_UNROLLED_AXES:
@@ -436,7 +443,7 @@ class _Writer:
             slot += 1 + core.moments
 
     def through_axes(self, through: TermGradient, adjoint: str) -> None:
-        targets = self.formula.axis_sums(through, self.variant.wants_rows)
+        targets = axis_sums(self.formula, through, self.variant.wants_rows)
         for axis, leaves in self.axes(through.term):
             values = self.evaluate(
                 [part for *_, slope in targets for part in factors(slope)], leaves | {ADJOINT: adjoint}
