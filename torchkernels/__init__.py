@@ -1,7 +1,8 @@
 """Fused, matrix-free covariance kernels for GPyTorch."""
 
 from . import dynaml, mlkernels, settings
-from .errors import IndefiniteKernelError, SolverError
+from .errors import ConvergenceWarning, IndefiniteKernelError, SolverError
+from .fitting import FitResult, fit
 from .formula.tracing import UntraceableFormulaWarning
 from .kernels.anchored import AnchoredKernel
 from .kernels.base import FormulaKernel
@@ -40,11 +41,13 @@ __all__ = [
     "CategoricalKernel",
     "CauchyKernel",
     "ConstantKernel",
+    "ConvergenceWarning",
     "CosineKernel",
     "DistanceKernel",
     "DotProductKernel",
     "ExponentialKernel",
     "ExponentiatedKernel",
+    "FitResult",
     "FormulaKernel",
     "GammaExponentialKernel",
     "GammaRationalKernel",
@@ -85,6 +88,7 @@ __all__ = [
     "WaveKernel",
     "WaveletKernel",
     "dynaml",
+    "fit",
     "mlkernels",
     "settings",
 ]

@@ -45,7 +45,7 @@ class Variational(gpytorch.models.ApproximateGP):
 
 
 @cache
-def _data(name: str, n: int, d: int, folder: Path, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def load_data(name: str, n: int, d: int, folder: Path, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Training inputs and targets, and test inputs. A file gives nine tenths of its rows, or the first `n` of those."""
     generator = torch.Generator().manual_seed(0)
     if name in ("normal", "uniform"):
@@ -101,7 +101,7 @@ def _loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
 
 @cache
 def _state(name: str, n: int, d: int, fitted: bool, folder: Path, device: torch.device) -> dict[str, Tensor]:
-    x, y, _ = _data(name, n, d, folder, device)
+    x, y, _ = load_data(name, n, d, folder, device)
     size = 10_000 if name == "terrain" else FITTING_POINTS[device.type]
     model = _model(Cell(group=""), OURS, x[:size], y[:size])
     optimiser = torch.optim.Adam(model.parameters(), 0.1)
@@ -116,7 +116,7 @@ def _state(name: str, n: int, d: int, fitted: bool, folder: Path, device: torch.
 @torch.no_grad()
 def _exact(name: str, n: int, d: int, fitted: bool, folder: Path, device: torch.device) -> tuple[Tensor, ...]:
     """Loss, mean and variance by a float64 Cholesky factorisation of GPyTorch's own kernel."""
-    x, y, test_x = (part.double() for part in _data(name, n, d, folder, device))
+    x, y, test_x = (part.double() for part in load_data(name, n, d, folder, device))
     model = _model(Cell(group=""), "stock", x, y)
     model.load_state_dict(_state(name, n, d, fitted, folder, device))
     matrix = x.new_empty(len(x), len(x))
@@ -133,7 +133,9 @@ def _exact(name: str, n: int, d: int, fitted: bool, folder: Path, device: torch.
 
 
 def model_job(cell: Cell, library: str, device: torch.device, folder: Path) -> Job | None:
-    x, y, test_x = (part.to(getattr(torch, cell.dtype)) for part in _data(cell.data, cell.n, cell.d, folder, device))
+    x, y, test_x = (
+        part.to(getattr(torch, cell.dtype)) for part in load_data(cell.data, cell.n, cell.d, folder, device)
+    )
     if cell.work == "acquisition":
         return _acquisition(cell, library, x, y)
     model = _model(cell, library, x, y)
@@ -179,7 +181,9 @@ def within_contract(cell: Cell, record: dict[str, Any]) -> bool:
 
 def too_large(cell: Cell, library: str, memory: int, device: torch.device, folder: Path) -> bool:
     stores = library == "stock" and cell.model in ("exact", "deep", "multitask")
-    return stores and 44 * max(1, cell.batch) * len(_data(cell.data, cell.n, cell.d, folder, device)[0]) ** 2 > memory
+    return (
+        stores and 44 * max(1, cell.batch) * len(load_data(cell.data, cell.n, cell.d, folder, device)[0]) ** 2 > memory
+    )
 
 
 def _acquisition(cell: Cell, library: str, x: Tensor, y: Tensor) -> Job:

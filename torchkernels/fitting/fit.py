@@ -24,8 +24,9 @@ from .standard_errors import standard_errors
 from .subsets import explains_something, subsets
 
 MAX_SCORED = 128  # Each parameter is a column of a solve. This many take as long as the gradients that they save.
-_TOLERANCE, _LEAST_TOLERANCE = 1e-4, 1e-5  # In nats a point. Between the two, a fit ends within one nat in all.
-_SUBSET_TOLERANCE = 1e-3  # A subset's optimum is further than this from that of all points.
+# In nats a point. Evaluations are dear where a subset pays, and there the loss's own error is larger still.
+_TOLERANCE, _LARGE_TOLERANCE = 1e-4, 3e-4
+_SUBSET_TOLERANCE = 3e-3  # A subset's optimum is further than this from that of all points.
 _SURELY_BETTER = 0.3  # In nats a point. A subset that gains less may only have lost a start that was fitted already.
 
 
@@ -124,29 +125,33 @@ def _coordinates(objective: Objective, problem: Problem) -> Coordinates:
 def _minimise(search: Search, problem: Problem) -> Outcome:
     objective, coordinates = search.objective, search.coordinates
     scored = objective.is_plain and coordinates.size <= MAX_SCORED
-    start, gained, curvature = _start(search, problem) if scored else (coordinates.start, np.inf, None)
+    stages = subsets(problem) if scored else []
+    start, gained, curvature = _start(search, stages)
     search.turn_to(objective)
     search.evaluations = 0
-    given = (
-        search.attempt(coordinates.start) if gained < _SURELY_BETTER * problem.residuals.shape[:-1].numel() else None
-    )
-    at = search.evaluate(start)
-    if given is not None and (given.loss < at.loss).any():
-        at = search.evaluate(np.where((given.loss < at.loss)[:, None], given.point, start))
+    at = None
+    if gained < _SURELY_BETTER * problem.residuals.shape[:-1].numel():
+        at = search.evaluate(coordinates.start)
+    if gained and (found := search.attempt(start)) is not None and (found.loss == search.loss).all():
+        at = found
+    elif gained or at is None:
+        at = search.evaluate(
+            search.best if search.best is not None and np.isfinite(search.loss).all() else coordinates.start
+        )
     if not np.isfinite(at.loss).all():
         raise NotFiniteError(
             "The loss or its gradient is not finite at the model's parameters. Check them, and the priors."
         )
     if not scored:
         return Outcome(None, descend(search, at))
-    return score(search, at, float(np.clip(1 / objective.size, _LEAST_TOLERANCE, _TOLERANCE)), curvature)
+    return score(search, at, _LARGE_TOLERANCE if stages else _TOLERANCE, curvature)
 
 
-def _start(search: Search, problem: Problem) -> tuple[Array, float, Array | None]:
+def _start(search: Search, stages: list[Tensor]) -> tuple[Array, float, Array | None]:
     """A start from subsets of the data, what it gained on them, and the curvature there."""
     coordinates, model = search.coordinates, search.objective.model
     point, gained, curvature = coordinates.start, 0.0, None
-    for subset in subsets(problem):
+    for subset in stages:
         search.turn_to(objective := Objective(model, subset))
         try:
             at = search.evaluate(point)
@@ -157,7 +162,7 @@ def _start(search: Search, problem: Problem) -> tuple[Array, float, Array | None
         priors = float(objective.prior_loss().sum().detach())
         if explains_something(at.problem, float(search.loss.sum()) - priors):
             point, gained, curvature = search.best, gained + float((at.loss - search.loss).sum()), found
-    return point, np.inf if curvature is None else gained, curvature
+    return point, gained, curvature
 
 
 def _errors(search: Search, outcome: Outcome, state: list[Tensor]) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from ..solvers.covariance import widened
 from .coordinates import Array, Coordinates
 from .objective import Evaluation, Objective, Problem, gradient_of
 
-_GOAL = Goal(tolerance=0.05, residual=np.inf)  # The curvature is then off by a few percent, as it is anyway.
+_GOAL = Goal(tolerance=0.2, residual=np.inf)  # The curvature is then off by a few percent.
 _DIFFERENCE = 3e-3  # In units. Truncation and float32's rounding then leave about as much of a slope.
 _MAX_ROUNDING = 1e-5  # What float32 products may add to the curvature: a tenth of the least damping.
 

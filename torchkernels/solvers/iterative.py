@@ -200,10 +200,13 @@ class Iterative(Solver):
             raise TooSlow
         return self._escalating(lambda: self._refine(rhs, goal, goal.allowed))
 
-    def _refine(self, rhs: Tensor, goal: Goal, allowed: Map) -> Answer:
+    def _refine(self, rhs: Tensor, goal: Goal, allowed: Map, start: Answer | None = None) -> Answer:
         """Iterates until a float64 product confirms that the error is `allowed`."""
         whitening = self.preconditioner.whitening
         solution, residual, energy = torch.zeros_like(rhs), rhs, rhs.new_zeros(rhs.shape[1])
+        if start is not None:
+            solution, energy = start.solution.clone(), start.energy
+            residual = rhs - self._multiply(solution, self.wide_covariance)
         previous, ceiling = math.inf, torch.full_like(energy, math.inf)
 
         def remaining(gain: Tensor) -> Tensor:

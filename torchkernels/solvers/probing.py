@@ -202,7 +202,7 @@ class Probing(Iterative):
             raise ill_conditioned("the loss")
         coarse = (rounding > LOSS_ROUNDING) | (error > 2 * self._allowed(quadratic))
         if rhs.shape[1] and (asked <= TRAINING_TOLERANCE or coarse.any()):
-            return self._refine(rhs, Goal(self.tolerance, asked if asked < 1 else math.inf), self._allowed)
+            return self._refine(rhs, Goal(self.tolerance, asked if asked < 1 else math.inf), self._allowed, answer)
         return answer
 
     def _continued(self, anchor: Anchor, rhs: Tensor, products: Tensor) -> Anchor | None:
