@@ -66,6 +66,58 @@ for base in (tk.MaternKernel(0.5, norm=1), tk.MaternKernel(float("inf")), tk.RBF
     )
 
 
+def test_draws_and_paths_of_botorchs_models():
+    processes.run(
+        """
+import sys, torchkernels as tk
+older_than_botorch = tk.MaternKernel(0.5, norm=1)
+assert "botorch" not in sys.modules
+"""
+        + SETUP
+        + """
+from botorch.generation import MaxPosteriorSampling
+from botorch.models import ModelListGP, MultiTaskGP
+from botorch.models.transforms import Normalize
+from botorch.sampling import IIDNormalSampler
+from botorch.sampling.pathwise import gen_kernel_features
+from test_samples import assert_law, matrix_free
+from torchkernels.sampling import sample_paths
+
+with pytest.raises(NotImplementedError, match="sample_paths"):
+    gen_kernel_features(older_than_botorch, num_inputs=2, num_outputs=8)
+
+torch.set_grad_enabled(False)
+(x, y), test_x = gps.data(60), 5 * gps.data(280)[0]
+x, both = 5 * x, torch.stack([3 + y, y.cos() / 2], -1)
+
+def single(targets, **options):
+    return SingleTaskGP(x, targets, covar_module=tk.MaternKernel(1.5, **options), input_transform=Normalize(2))
+
+def flat(values, distribution):
+    return values.flatten(1) if getattr(distribution, "_interleaved", True) else values.mT.flatten(1)
+
+labelled = torch.cat([x, (x[:, :1] > 2).to(x)], 1)
+tasks = MultiTaskGP(labelled, y[:, None], -1, covar_module=tk.MaternKernel(1.5, active_dims=[0, 1]))
+one, two = single(both[:, :1]), single(both, batch_shape=[2])
+for gp in (one, two, ModelListGP(one, single(both[:, 1:])), tasks):
+    for noise in (False, True):
+        expected = gp.posterior(test_x, observation_noise=noise).distribution
+        with matrix_free():
+            posterior = gp.posterior(test_x, observation_noise=noise)
+            draws = IIDNormalSampler(torch.Size([48]))(posterior) if noise else posterior.rsample(torch.Size([48]))
+        assert_law(flat(draws - posterior.mean, expected), expected.covariance_matrix)
+with matrix_free():
+    assert (1.2 * MaxPosteriorSampling(one, replacement=False)(test_x, 3)).sin().sum(-1).min() > 1
+
+for gp, points in ((one, test_x[:6].view(2, 3, 2)), (two, test_x[:6].view(2, 3, 2)), (tasks, labelled[:4])):
+    posterior = gp.posterior(points)
+    draws = sample_paths(gp, 1600, 256)(points).view(-1, *posterior.mean.shape)
+    scores = (draws - posterior.mean) / posterior.variance.sqrt()
+    assert scores.mean(0).abs().max() < 0.15 and (scores.var(0) - 1).abs().max() < 0.25
+"""
+    )
+
+
 def test_beyond_the_budget_predictions_iterate():
     processes.run(
         SETUP

@@ -18,6 +18,7 @@ KNOWN = {
     "GP.__call__": ["087cefaf409c"],
     "ExactGP.__call__": ["27e200333e94"],
     "ApproximateGP.__call__": ["14313b67a7d0"],
+    "MultivariateNormal.rsample": ["423fdd7e2a02"],
     "MultivariateNormal.log_prob": ["fb32b5ae24f9"],
     "ExactMarginalLogLikelihood.forward": ["157ca3b2f670"],
 }

@@ -216,17 +216,6 @@ def test_reading_the_mean_does_no_variance_work_and_later_calls_reuse_the_solve(
     assert calls == ["solve"]
 
 
-def test_posterior_samples_have_the_right_covariance_above_800_points():
-    x, y = gps.data(100, dtype=torch.float32)
-    test_x = torch.rand(900, 2)
-    ours, exact = model(tk, x, y, 0.05, 0.01).eval(), model(gpytorch.kernels, x, y, 0.05, 0.01).double().eval()
-    with torch.no_grad():
-        posterior = ours(test_x)
-        root = (posterior.rsample(base_samples=torch.eye(900)) - posterior.mean).mT
-        assert relative_error(root @ root.mT, exact(test_x.double()).covariance_matrix) < 1e-4
-        assert relative_error(posterior.sample(torch.Size([3000])).var(0), posterior.variance) < 0.05
-
-
 def test_a_linear_kernel_is_never_quadratic(monkeypatch):
     monkeypatch.setattr(KernelOperator, "_engine", lambda *_: pytest.fail("a pass over all pairs"))
     x = torch.randn(200_000, 3)

@@ -25,8 +25,12 @@ from .kernels.result import ForwardResult
 from .operators.eager import eager
 from .operators.exact import ExactOperator, NoisyOperator, adopt
 from .operators.hosted import to_host
+from .operators.solved import is_always_factorised
 from .prediction.freshness import brings_strategy, fresh_caches, one_grid
+from .prediction.strategy import note_prior, noting_priors
 from .private import is_symbolic
+from .sampling.botorch import guard_pathwise_sampling
+from .sampling.draws import rsample
 from .solvers import plan
 
 Method = Callable[..., Any]
@@ -37,10 +41,13 @@ _installing, _installed = threading.Lock(), False
 def install() -> None:
     global _installed
     with _installing:
-        for (owner, name), (replacement, applies) in WRAPPERS.items() if not _installed else ():
+        if _installed:
+            return
+        for (owner, name), (replacement, applies) in WRAPPERS.items():
             setattr(
                 owner, name, _wrapped(vars(owner).get(name) or _inherited(owner, name), eager(replacement), applies)
             )
+        guard_pathwise_sampling()
         _installed = True
 
 
@@ -124,7 +131,9 @@ def _call_prior(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
         return prior
     covariance = prior.lazy_covariance_matrix
     stays = isinstance(covariance, LazyKernelMatrix) and not likelihood.is_by_task(prior)
-    return prior if stays or brings_strategy(covariance) else likelihood.adopted(prior)
+    prior = prior if stays or brings_strategy(covariance) else likelihood.adopted(prior)
+    note_prior(prior.lazy_covariance_matrix)
+    return prior
 
 
 @_wraps(gpytorch.models.ExactGP, "__call__", _predicts)
@@ -132,7 +141,7 @@ def _predict_exactly(original: Method, model: Any, *args: Any, **kwargs: Any) ->
     """GPyTorch keeps its caches until `train` is called, and chooses the strategy by the outermost kernel."""
     plan.release(model)
     modules = list(model.modules())
-    with one_grid(model, modules, args, kwargs), fresh_caches(model, modules, kwargs):
+    with one_grid(model, modules, args, kwargs), fresh_caches(model, modules, kwargs), noting_priors():
         return original(model, *args, **kwargs)
 
 
@@ -141,6 +150,16 @@ def _predict_variationally(original: Method, model: Any, *args: Any, **kwargs: A
     """A variational strategy keeps its Cholesky factor likewise."""
     with fresh_caches(model, list(model.modules()), {}):
         return original(model, *args, **kwargs)
+
+
+def _is_large(distribution: Any, *_: Any, **__: Any) -> bool:
+    return _is_ours(distribution) and not is_always_factorised(distribution.lazy_covariance_matrix)
+
+
+@_wraps(MultivariateNormal, "rsample", _is_large)
+def _rsample(_: Method, distribution: MultivariateNormal, *args: Any, **kwargs: Any) -> Tensor:
+    """The original needs a root as an operator, and takes one of rank 100 for a stock operator around ours."""
+    return rsample(distribution, *args, **kwargs)
 
 
 @_wraps(MultivariateNormal, "log_prob", lambda distribution, value: _is_ours(distribution))

@@ -97,7 +97,7 @@ for _name in (
     *("__add__", "add_diagonal", "add_jitter", "mul", "_mul_constant", "_mul_matrix", "_sum_batch", "_prod_batch"),
     *("_expand_batch", "_permute_batch", "_unsqueeze_batch", "detach", "to", "type", "cpu", "cuda"),
     *("solve", "inv_quad", "inv_quad_logdet", "_cholesky", "root_decomposition", "root_inv_decomposition"),
-    "diagonalization",
+    *("diagonalization", "zero_mean_mvn_samples"),
 ):
     setattr(LazyKernelMatrix, _name, _passed_on(_name))
 

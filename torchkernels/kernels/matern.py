@@ -1,6 +1,5 @@
 """The Matérn kernel of any order."""
 
-import math
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from .constraints import UpTo
 from .declared import largest_exponent
 from .hyperparameters import Default, Hyperparameter, Value
 from .pair import Pair
-from .radial import FourierSampledKernel
+from .radial import MonotoneKernel
 
 
 def matern_profile(pair: Pair, r: Expr, nu: float | Tensor) -> Expr:
@@ -60,7 +59,7 @@ class _Order(Hyperparameter):
             vars(kernel)["nu"] = float(value)
 
 
-class MaternKernel(FourierSampledKernel, gpytorch.kernels.MaternKernel):
+class MaternKernel(MonotoneKernel, gpytorch.kernels.MaternKernel):
     """2^(1−ν)/Γ(ν) · z^ν K_ν(z), with z = √(2ν)·r. A drop-in for GPyTorch's, for any order.
 
     Args:
@@ -98,9 +97,6 @@ class MaternKernel(FourierSampledKernel, gpytorch.kernels.MaternKernel):
     @property
     def smooth(self) -> bool:  # type: ignore[override]
         return not self.learn_nu and self.nu >= 1.5
-
-    def _has_stock_spectrum(self) -> bool:
-        return super()._has_stock_spectrum() and (not self.batch_shape if self.learn_nu else self.nu < math.inf)
 
     def namesake(self) -> Any:
         return super().namesake() if not self.learn_nu and self.nu in (0.5, 1.5, 2.5) else None

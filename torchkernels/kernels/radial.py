@@ -1,6 +1,5 @@
 """Kernels of the distance r = ‖(x − y)/lengthscale‖."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,25 +49,7 @@ class ExponentKernel(MonotoneKernel):
         return getattr(self, self.exponent_name).max().item()
 
 
-class FourierSampledKernel(MonotoneKernel):
-    """A kernel whose spectrum BoTorch's pathwise sampling assumes from its stock class."""
-
-    def _has_stock_spectrum(self) -> bool:
-        return self.norm == 2
-
-    @property
-    def has_lengthscale(self) -> bool:
-        # This is the only question that BoTorch asks before it draws, and so the only place to refuse.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.startswith("botorch.sampling.pathwise") and not self._has_stock_spectrum():
-            raise NotImplementedError(
-                f"BoTorch's pathwise sampling would draw from another kernel than {self}. "
-                "It knows RBFKernel, and MaternKernel with one finite order, under the Euclidean norm."
-            )
-        return True
-
-
-class RBFKernel(FourierSampledKernel, gpytorch.kernels.RBFKernel):
+class RBFKernel(MonotoneKernel, gpytorch.kernels.RBFKernel):
     """The Gaussian kernel, exp(−r²/2). A drop-in for GPyTorch's."""
 
     lengthscale = Hyperparameter(None, per_axis=True)

@@ -19,6 +19,7 @@ from ..backends.pairwise import exact_matmul
 from ..batching import common_shape, from_the_front, same_index, takes_all, with_batch
 from ..hardware import has_float64
 from ..solvers.covariance import Covariance, Features, KroneckerTerms
+from .eager import eager
 from .solved import SolvedOperator
 
 EVERYTHING = slice(None)
@@ -75,6 +76,13 @@ class ExactOperator(SolvedOperator):
             _matmul_broadcast_shape(self.shape, other.shape)
         return self._matmul(other.unsqueeze(-1)).squeeze(-1) if other.dim() == 1 else self._matmul(other)
 
+    @eager
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        from ..sampling.draws import draw
+
+        normals = torch.randn(*self.shape[:-1], num_samples, dtype=self.dtype, device=self.device)
+        return draw(self, normals).movedim(-1, 0).contiguous()
+
     def type(self, dtype: torch.dtype) -> ExactOperator:
         # The default clones every tensor first, and may round indices.
         return _rebuilt(self, dtype)
@@ -104,7 +112,7 @@ class ExactOperator(SolvedOperator):
         return NoisyOperator(self, noise)
 
     def _add_operator(self, other: ExactOperator) -> ExactOperator:
-        return SumOperator(*[part for side in (self, other) for part in _summands(side)])
+        return SumOperator(*[part for side in (self, other) for part in summands(side)])
 
     def mul(self, other: Any) -> LinearOperator:
         if isinstance(other, int | float):
@@ -164,7 +172,7 @@ def _as_diagonal(operator: LinearOperator) -> stock.DiagLinearOperator | None:
     return inner if inner.dtype == operator.dtype else _rebuilt(inner, operator.dtype)
 
 
-def _summands(operator: ExactOperator) -> Sequence[ExactOperator]:
+def summands(operator: ExactOperator) -> Sequence[ExactOperator]:
     return operator.linear_ops if isinstance(operator, SumOperator) else [operator]
 
 
@@ -360,7 +368,7 @@ class NoisyOperator(ExactOperator, stock.AddedDiagLinearOperator):
         return self.covariance.can_iterate()
 
     def kronecker_terms(self) -> KroneckerTerms | None:
-        terms: list[Any] = [part.kronecker_terms() for part in _summands(self.covariance)]
+        terms: list[Any] = [part.kronecker_terms() for part in summands(self.covariance)]
         product, *others = terms
         if product is None or len(others) > 1 or None in terms:
             return None

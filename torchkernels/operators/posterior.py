@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -20,6 +22,8 @@ from ..solvers.covariance import widened
 from ..solvers.interface import Solver
 from .eager import eager
 from .exact import EVERYTHING, ExactOperator, adopt
+from .hosted import to_host
+from .solved import is_always_factorised
 
 _BLOCK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # test × train is formed this many entries at a time.
 _EFFICIENT_COLUMNS = 128  # With fewer, a product spends more on evaluating the kernel than on multiplying.
@@ -27,13 +31,54 @@ _BYTES_PER_ENTRY = 96  # An iterative solve holds a dozen float64 vectors for ea
 _CANCELLATION = 10 * EPSILON  # What rounding leaves in a posterior variance, as a share of the prior.
 
 
+Change = Callable[[Any], Any]
+
+
+class JointPrior(NamedTuple):
+    """The covariance of the observations and the test points together. Only draws need it, so it is cut only then."""
+
+    covariance: LinearOperator
+    changes: tuple[Change, ...] = ()
+
+    def evaluate(self) -> ExactOperator:
+        return reduce(lambda operator, change: adopt(change(operator)), self.changes, to_host(adopt(self.covariance)))
+
+
 class Conditioning(NamedTuple):
-    """What all posteriors from the same observations share."""
+    """What a posterior knows of its observations."""
 
     solver: Solver
     operator: LinearOperator | None
     """The solver's matrix, if gradients are to reach it."""
     residual_tolerance: float
+    covariance: ExactOperator
+    """The same matrix, as a constant."""
+    missing: Tensor | None
+    joint: JointPrior | None
+
+    def with_joint(self, change: Change) -> Conditioning:
+        return self._replace(joint=self.joint and self.joint._replace(changes=(*self.joint.changes, change)))
+
+    def rebatched(self, batch_shape: torch.Size, change: Change) -> Conditioning:
+        """After a `change` to the batch of posteriors. A solver of a batch cannot follow it, and is made anew."""
+        if not self.solver.batch_shape:
+            return self.with_joint(change)
+
+        def changed(operator: Any) -> Any:
+            return None if operator is None else adopt(change(adopt(operator).expanded(batch_shape)))
+
+        covariance, missing = changed(self.covariance), self.missing
+        if missing is not None:
+            missing = changed(missing.unsqueeze(-1).double()).to_dense().squeeze(-1).bool()
+        return self.with_joint(change)._replace(
+            solver=covariance.solver(missing), operator=changed(self.operator), covariance=covariance, missing=missing
+        )
+
+
+def _with_test_points(observed: int, index: Any, joint: ExactOperator) -> ExactOperator:
+    rows = torch.arange(joint.size(-1), device=joint.device)
+    rows = torch.cat([rows[:observed], rows[observed:][index]])
+    return joint.block(rows, rows)
 
 
 class PosteriorOperator(ExactOperator):
@@ -59,17 +104,19 @@ class PosteriorOperator(ExactOperator):
         return super().requires_grad or derivatives.is_followed(self.given.operator)
 
     def detach(self) -> PosteriorOperator:
-        return PosteriorOperator(*[part.detach() for part in self._args], given=self.given._replace(operator=None))
+        given = self.given.with_joint(methodcaller("detach"))._replace(operator=None)
+        return PosteriorOperator(*[part.detach() for part in self._args], given=given)
 
     def _transpose_nonbatch(self) -> PosteriorOperator:
         return PosteriorOperator(self.prior.mT, *self.sides[::-1], given=self.given)
 
     def _expand_batch(self, batch_shape: Sequence[int]) -> PosteriorOperator:
-        return PosteriorOperator(*[part._expand_batch(batch_shape) for part in self._args], given=self.given)
+        given = self.given.with_joint(methodcaller("expanded", torch.Size(batch_shape)))
+        return PosteriorOperator(*[part._expand_batch(batch_shape) for part in self._args], given=given)
 
     def _solve_for(self, rhs: Tensor, repeats: float = 1) -> Tensor:
         """As well as float64 can, since errors in the solution reach a covariance to first order."""
-        solver, operator, tolerance = self.given
+        solver, operator, tolerance, *_ = self.given
         return derivatives.solve(solver, operator, rhs, Goal(SOLVE_TOLERANCE[torch.float64], tolerance, None, repeats))
 
     def _blocks(self, side: ExactOperator) -> list[tuple[slice, float, ExactOperator]]:
@@ -92,7 +139,7 @@ class PosteriorOperator(ExactOperator):
 
     @eager
     def _diagonal(self) -> Tensor:
-        prior, (solver, operator, tolerance) = widened(self.prior)._diagonal(), self.given
+        prior, (solver, operator, tolerance, *_) = widened(self.prior)._diagonal(), self.given
         blocks, goal, pieces = [self._blocks(side) for side in self.sides], Goal(None, tolerance), []
         for (run, repeats, left), (_, _, right) in zip(blocks[0], blocks[-1], strict=True):
             columns = left.to_dense().mT
@@ -107,7 +154,7 @@ class PosteriorOperator(ExactOperator):
 
     @eager
     def to_dense(self) -> Tensor:
-        alternative = "Variances need no dense matrix. Take the covariance or samples at fewer points at a time."
+        alternative = "Variances, samples and products need no dense matrix."
         memory.require(self.shape, torch.float64, self.device, 3, "A posterior covariance matrix", alternative)
         prior = widened(self.prior).to_dense()
         covariance = prior - self._explained_matrix()
@@ -131,16 +178,24 @@ class PosteriorOperator(ExactOperator):
         wide = rhs.double()
         return (prior @ wide - left @ self._solve_for(right.mT @ wide)).to(self.dtype)
 
+    def _rebatched(self, change: Change) -> ExactOperator:
+        parts = [adopt(change(part)) for part in self._args]
+        return PosteriorOperator(*parts, given=self.given.rebatched(self.batch_shape, change))
+
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> ExactOperator:
-        if self.given.solver.batch_shape and not takes_all(batch_indices):
-            # The solver is shared by the whole batch, and cannot be indexed.
-            return adopt(self.block(row_index, col_index).to_dense()[batch_indices])
+        if not takes_all(batch_indices):
+            block = self.block(row_index, col_index)
+            if self.given.solver.batch_shape and is_always_factorised(block):
+                return adopt(block.to_dense()[batch_indices])
+            return block._rebatched(methodcaller("_getitem", EVERYTHING, EVERYTHING, *batch_indices))
+        if takes_all((row_index, col_index)):
+            return self
         indices = [row_index] if len(self.sides) == 1 and same_index(row_index, col_index) else [row_index, col_index]
         sides = [
-            side._getitem(index, EVERYTHING, *batch_indices)
-            for side, index in zip((self.sides[0], self.sides[-1]), indices, strict=False)
+            side.block(index, EVERYTHING) for side, index in zip((self.sides[0], self.sides[-1]), indices, strict=False)
         ]
-        return PosteriorOperator(self.prior._getitem(row_index, col_index, *batch_indices), *sides, given=self.given)
+        given = self.given.with_joint(partial(_with_test_points, self.sides[0].size(-1), row_index))
+        return PosteriorOperator(self.prior.block(row_index, col_index), *sides, given=given)
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         (rows, row_index), (columns, col_index) = (
@@ -149,7 +204,11 @@ class PosteriorOperator(ExactOperator):
         return self.block(rows, columns).to_dense()[*batch_indices, row_index, col_index]
 
     def _permute_batch(self, *dims: int) -> ExactOperator:
-        return adopt(self.to_dense())._permute_batch(*dims)
+        if is_always_factorised(self):
+            return adopt(self.to_dense())._permute_batch(*dims)
+        return self._rebatched(methodcaller("_permute_batch", *dims))
 
     def _unsqueeze_batch(self, dim: int) -> ExactOperator:
-        return adopt(self.to_dense().unsqueeze(dim))
+        if is_always_factorised(self):
+            return adopt(self.to_dense().unsqueeze(dim))
+        return self._rebatched(methodcaller("_unsqueeze_batch", dim))

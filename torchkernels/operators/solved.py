@@ -22,6 +22,23 @@ from ..solvers.covariance import Covariance
 from ..solvers.interface import LogDensity, Solver
 from .eager import eager
 
+_STOCK_CHOLESKY_SIZE = 800  # GPyTorch's default.
+_FACTOR_MATRICES = 3  # The matrix, its copy with jitter, and the factor.
+
+
+def factor_fits(operator: LinearOperator) -> bool:
+    return _FACTOR_MATRICES * torch.float64.itemsize * operator.shape.numel() <= memory.budget(operator.device)
+
+
+def is_iteration_asked_for() -> bool:
+    return linear_settings.max_cholesky_size.value() < _STOCK_CHOLESKY_SIZE
+
+
+def is_always_factorised(operator: LinearOperator) -> bool:
+    """Whether `max_cholesky_size` asks for its matrix, within the budget."""
+    size = operator.size(-1)
+    return size <= linear_settings.max_cholesky_size.value() and (size <= _STOCK_CHOLESKY_SIZE or factor_fits(operator))
+
 
 class SolvedOperator(Covariance):
     """Replaces every default of LinearOperator that approximates silently above `max_cholesky_size`."""
@@ -85,16 +102,19 @@ class SolvedOperator(Covariance):
     @cached(name="cholesky")
     @eager
     def _cholesky(self, upper: bool = False) -> TriangularLinearOperator:
+        factor = self.jittered_factor(safe_dtype(*self.parts()), self.dtype).to(self.dtype)
+        return TriangularLinearOperator(factor.mT if upper else factor, upper=upper)
+
+    def jittered_factor(self, dtype: torch.dtype, model_dtype: torch.dtype) -> Tensor:
+        """The lower Cholesky factor, computed in `dtype`."""
         self.check_definite()
-        dtype = safe_dtype(*self.parts())
-        alternative = "Solves and log densities need none. Draw samples at fewer points at a time."
-        memory.require(self.shape, dtype, self.device, 3, "A Cholesky factor", alternative)
+        alternative = "Solves, log densities and samples need none."
+        memory.require(self.shape, dtype, self.device, _FACTOR_MATRICES, "A Cholesky factor", alternative)
         matrix = (self if dtype == self.dtype else self.type(dtype)).to_dense()
         jitter = linear_settings.cholesky_jitter.value(torch.float64)
         # A float32 operator's parts may be rounded, so it may take as much jitter as GPyTorch would give it.
-        tries = linear_settings.cholesky_max_tries.value() + (2 if self.dtype == torch.float32 else 0)
-        factor = psd_safe_cholesky(matrix, upper=upper, jitter=jitter, max_tries=tries)
-        return TriangularLinearOperator(factor.to(self.dtype), upper=upper)
+        tries = linear_settings.cholesky_max_tries.value() + (2 if model_dtype == torch.float32 else 0)
+        return psd_safe_cholesky(matrix, jitter=jitter, max_tries=tries)
 
     def _choose_root_method(self) -> str:
         # `cat_rows` needs a root and an inverse root of one kind, so both follow a diagonalisation that was asked for.

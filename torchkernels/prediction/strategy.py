@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -18,7 +22,7 @@ from ..operators.eager import eager
 from ..operators.exact import ExactOperator, ForeignOperator, adopt
 from ..operators.hosted import hosted, to_host
 from ..operators.kernel import KernelOperator, outer_product
-from ..operators.posterior import Conditioning, PosteriorOperator
+from ..operators.posterior import Conditioning, JointPrior, PosteriorOperator
 from ..private import as_constants, is_symbolic
 from ..solvers import derivatives
 from ..solvers.accuracy import Goal
@@ -28,6 +32,22 @@ from .observations import Observations
 
 _SHARED_BLOCK_ENTRIES = 2**20  # A test × train matrix this small is evaluated once, for the mean and the variance.
 _FEW_POINTS = 16  # Acquisition functions ask for about this many jointly, and the call's overhead then dominates.
+
+_priors: ContextVar[list[LinearOperator]] = ContextVar("priors")
+
+
+@contextmanager
+def noting_priors() -> Iterator[None]:
+    """For one prediction. Draws need the model's joint prior, of which ExactGP hands a strategy only two blocks."""
+    token = _priors.set([])
+    try:
+        yield
+    finally:
+        _priors.reset(token)
+
+
+def note_prior(covariance: LinearOperator) -> None:
+    _priors.get([]).append(covariance)
 
 
 def prediction_strategy(
@@ -115,7 +135,15 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             _formed(prior, cross) if cross.shape.numel() <= _SHARED_BLOCK_ENTRIES else (prior, widened(cross))
         )
         batch_shape = common_shape(prior.batch_shape, observations.solver.batch_shape)
-        given = Conditioning(observations.solver, tracked, gpytorch_settings.cg_tolerance.value())
+        priors = _priors.get([])
+        given = Conditioning(
+            observations.solver,
+            tracked,
+            gpytorch_settings.cg_tolerance.value(),
+            observations.covariance,
+            observations.missing,
+            JointPrior(priors[-1], (methodcaller("expanded", batch_shape),)) if priors else None,
+        )
         return cross @ weights, PosteriorOperator(prior.expanded(batch_shape), cross.expanded(batch_shape), given=given)
 
     def get_fantasy_strategy(

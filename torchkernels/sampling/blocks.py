@@ -1,0 +1,142 @@
+"""Whitens a covariance by conditioning blocks of nearby points on hundreds of points before them.
+
+Without noise, a smooth kernel defeats the few neighbours of the solver's preconditioner. Sharing one neighbourhood
+among a block makes wide ones affordable. Blocks run from coarse to fine: each level is a random subset of the points,
+as large as all earlier levels together.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from ..backends.blocked import block_elements
+from ..solvers.conjugate_gradients import Breakdown, Map
+from ..solvers.covariance import Covariance
+
+BLOCKS_PER_WIDTH = 4  # A block's own points are a quarter of those that it factorises.
+_TILES_PER_BLOCK = 4
+_SEARCHED_WIDTHS = 3  # In few dimensions, the nearest tiles that hold this many widths of points are searched.
+_MAX_TILED_AXES = 3  # In more, tiles tell little of distances, and all earlier points are searched.
+_SCOUTS = 8  # So many of a block's points look for those tiles.
+
+
+class BlockWhitening:
+    """U, for which U A Uᵀ is near the identity, where A = covariance + diag(noise). It takes n × `width` numbers.
+
+    `index` holds each block's neighbours and then its own points, with n in the gaps.
+    """
+
+    def __init__(self, covariance: Covariance, noise: Tensor, index: Tensor) -> None:
+        (count, width), self.size, self.index = index.shape, len(noise), index
+        own = width // BLOCKS_PER_WIDTH
+        last = torch.eye(width, dtype=noise.dtype, device=noise.device)[:, -own:]
+        self.weights = noise.new_empty(count, own, width)
+        step, failures = max(1, block_elements(noise.device) // width**2), []
+        for group, weights in zip(index.split(step), self.weights.split(step), strict=True):
+            real, group = group < self.size, group.clamp_max(self.size - 1)
+            matrices = covariance.submatrices(group)
+            if not real.all():
+                matrices = matrices * (real.unsqueeze(-1) & real.unsqueeze(-2))
+            matrices.diagonal(dim1=-2, dim2=-1).add_(noise[group].where(real, 1))
+            root, failed = torch.linalg.cholesky_ex(matrices.mT)
+            weights.copy_(torch.linalg.solve_triangular(root.mT, last, upper=True).mT)
+            failures.append(failed)
+        if torch.cat(failures).any():
+            raise Breakdown
+        self.places = index[:, -own:].flatten().argsort(stable=True)[: self.size]
+        points, self.uses = index.flatten().sort(stable=True)
+        self.starts = torch.searchsorted(points, torch.arange(self.size + 1, device=index.device))
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return (self.weights @ pad(vectors, (0, 0, 0, 1))[self.index]).flatten(0, 1)[self.places]
+
+    def apply_transposed(self, vectors: Tensor) -> Tensor:
+        own = pad(vectors, (0, 0, 0, 1))[self.index[:, -self.weights.shape[1] :]]
+        # Unlike `index_add`, this adds in a fixed order on a GPU.
+        return embedding_bag(self.uses, (self.weights.mT @ own).flatten(0, 1), self.starts, mode="sum")[:-1]
+
+    def around(self, multiply: Map) -> Map:
+        """The product with U A Uᵀ, from that with A."""
+        return lambda vectors: self.apply(multiply(self.apply_transposed(vectors)))
+
+
+def neighbourhoods(positions: Tensor, width: int) -> Tensor:
+    """The `index` of a `BlockWhitening`. It depends on nothing but its arguments."""
+    size, own, device = len(positions), width // BLOCKS_PER_WIDTH, positions.device
+    generator, tile = torch.Generator().manual_seed(0), own // _TILES_PER_BLOCK
+    shuffled, count = torch.randperm(size, generator=generator).to(device), math.ceil(size / own)
+    halvings = range(((count - 1) // BLOCKS_PER_WIDTH).bit_length(), -1, -1)
+    ends = [min(size, own * math.ceil(count / 2**times)) for times in halvings]
+    levels = []
+    for level in shuffled.tensor_split(ends[:-1]):
+        blocks = _filled(level[_tree_order(positions[level], own)], own, size)
+        levels.append(blocks[torch.randperm(len(blocks), generator=generator).to(device)])
+    blocks = torch.cat(levels)
+    turns = torch.empty(size + 1, dtype=torch.long, device=device)
+    turns[blocks] = torch.arange(count, device=device).unsqueeze(-1)
+    turns[size] = count
+    found = [
+        _nearest_earlier(positions, level, _filled(known[_tree_order(positions[known], tile)], tile, size), turns)
+        for level, known in zip(levels, (shuffled[:end] for end in ends), strict=True)
+    ]
+    return torch.cat([torch.cat(found), blocks], 1)
+
+
+def _filled(index: Tensor, length: int, gap: int) -> Tensor:
+    return pad(index, (0, -len(index) % length), value=gap).view(-1, length)
+
+
+def _tree_order(points: Tensor, leaf: int) -> Tensor:
+    """An order in which every `leaf` consecutive points are a leaf of a k-d tree."""
+    order = places = torch.arange(len(points), device=points.device)
+    leaves = math.ceil(len(points) / leaf)
+    for depth in range((leaves - 1).bit_length()):
+        nodes, sorted_points = ((places // leaf) << depth) // leaves, points[order]
+        low, high = (
+            points.new_zeros(1 << depth, points.shape[1]).scatter_reduce(
+                0, nodes.unsqueeze(-1).expand_as(points), sorted_points, extreme, include_self=False
+            )
+            for extreme in ("amin", "amax")
+        )
+        extents, axes = (high - low).max(1)
+        axes = axes[nodes]
+        fractions = (sorted_points[places, axes] - low[nodes, axes]) / extents[nodes]
+        order = order[(2 * nodes + fractions.nan_to_num(0)).argsort(stable=True)]
+    return order
+
+
+def _nearest_earlier(positions: Tensor, blocks: Tensor, tiles: Tensor, turns: Tensor) -> Tensor:
+    """For each block, the points of earlier blocks that come nearest to any of its own."""
+    size, own = len(positions), blocks.shape[1]
+    wanted, searched = own * (BLOCKS_PER_WIDTH - 1), _SEARCHED_WIDTHS * BLOCKS_PER_WIDTH * _TILES_PER_BLOCK
+    tiled = positions.shape[1] <= _MAX_TILED_AXES and len(tiles) > searched
+
+    def located(index: Tensor) -> Tensor:
+        return positions[index.where(index < size, index[:, :1])]
+
+    centres, found = located(tiles).mean(1), []
+    pairs = max(own * searched * tiles.shape[1], _SCOUTS * len(tiles)) if tiled else own * tiles.numel()
+    for group in blocks.split(max(1, block_elements(positions.device) // pairs)):
+        here, candidates = located(group), tiles.flatten().expand(len(group), -1)
+        if tiled:
+            distances = _distances(here[:, :: own // _SCOUTS], centres.unsqueeze(0))
+            candidates = tiles[distances.topk(searched, largest=False).indices].flatten(1)
+        candidates = pad(candidates, (0, max(0, wanted - candidates.shape[1])), value=size)
+        distances = _distances(here, located(candidates)).masked_fill_(
+            turns[candidates] >= turns[group[:, :1]], math.inf
+        )
+        distances, places = distances.topk(wanted, largest=False, sorted=False)
+        found.append(candidates.gather(1, places).where(distances < math.inf, size))
+    return torch.cat(found)
+
+
+def _distances(groups: Tensor, points: Tensor) -> Tensor:
+    """The squared distance of each point from the nearest in its group, roughly."""
+    here, there = ((side - groups[:, :1]).float() for side in (groups, points))
+    nearest = [
+        torch.baddbmm(part.square().sum(-1, keepdim=True), part, there.mT, alpha=-2).amin(1)
+        for part in here.split(max(1, block_elements(here.device) // there.shape[:2].numel()), 1)
+    ]
+    return torch.stack(nearest).amin(0) + there.square().sum(-1)

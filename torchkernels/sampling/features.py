@@ -1,0 +1,277 @@
+"""Random features of a formula: φ with E φ(x) φ(y) = k(x, y).
+
+A feature is cos(ωᵀx + b), times a random projection of x for each dot product in the formula. That is a formula too,
+of a point and the feature's own numbers, so the fused loops evaluate it. A product of covariances adds their
+frequencies, and a sum gives each feature to one of its terms.
+"""
+
+from __future__ import annotations
+
+import math
+import operator as operators
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from ..backends.elementwise import Program, run
+from ..formula.graph import WEIGHT, Expr, X, Y, node, ordered, quantity
+from ..formula.terms import DIFFERENCE, PRODUCT, Formula, Term, formula
+from ..operators.kernel import KernelOperator
+from . import spectra
+from .spectra import Array
+
+_EAGERNESS = 0.7  # The share of features that seek out rare frequencies. The factors of a product divide it.
+_LINEAR_RESIDUAL = 1e-5  # Relative. What rounding leaves where one side of a dot product is linear in the other.
+
+
+class NoSpectrum(NotImplementedError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"sample_paths finds no spectrum for this kernel: {cause}. It serves stationary covariances and "
+            "polynomials, with their scales, sums and products. To draw at given points, use model(x).rsample()."
+        )
+
+
+class _Draws(NamedTuple):
+    importance: Array
+    """(features,): the squares of their amplitudes."""
+    frequencies: Array
+    projections: list[tuple[Term, Array]]
+    """For each dot product, (features, its axes and then a constant)."""
+
+
+_Sampler = Callable[[int, float, Generator], _Draws]
+
+
+class Features:
+    """`groups` independent sets of `count` features, for each member of a batch of covariances."""
+
+    def __init__(self, covariance: KernelOperator, groups: int, count: int, random: Generator) -> None:
+        self.formula, batch_shape = covariance.formula, covariance.batch_shape
+        parameters = covariance.parameters.detach().double().cpu().reshape(-1, self.formula.num_parameters)
+        rows, points = (
+            side.detach().double().cpu().reshape(len(parameters), *side.shape[-2:])
+            for side in (covariance.points[0], covariance.points[-1])
+        )
+        members = [_Member(self.formula, *own) for own in zip(parameters, rows, points, strict=True)]
+        found = [[member.sampler(count, _EAGERNESS, random) for _ in range(groups)] for member in members]
+        self.terms = [term for term, _ in found[0][0].projections]
+
+        def stacked(arrays: list[Any]) -> Tensor:
+            tensor = torch.from_numpy(np.array(arrays)).to(covariance.device)
+            return tensor.view(*batch_shape, *tensor.shape[1:])
+
+        def numbers(draws: _Draws) -> Array:
+            phases = random.uniform(0, 2 * math.pi, (count, 1))
+            return np.concatenate([draws.frequencies, phases, *[vectors for _, vectors in draws.projections]], 1)
+
+        self.columns = stacked([[numbers(draws) for draws in own] for own in found])
+        self.amplitudes = stacked([[np.sqrt(2 * draws.importance / count) for draws in own] for own in found])
+        """(..., groups, count)"""
+        self.centre = points.mean(1).view(*batch_shape, 1, -1).to(covariance.device)
+        self.maps = stacked([member.map for member in members]) if not covariance.symmetric else None
+
+    def __call__(self, rows: Tensor, points: Tensor) -> KernelOperator:
+        """(..., groups, n, count), without the amplitudes. The arguments are the two sides of a covariance's points."""
+        rows, points = rows.double(), points.double()
+        if self.maps is not None and not _is_close(points.detach() @ self.maps, rows.detach()):
+            raise ValueError("Paths can be evaluated only at the tasks or categories that the training data has.")
+        ones = torch.ones_like(points[..., :1])
+        sides = [points - self.centre, *[points.narrow(-1, term.axis, term.size) for term in self.terms]]
+        joined = torch.cat([part for side in sides for part in (side, ones)], -1).unsqueeze(-3)
+        product = _feature_formula(tuple(side.shape[-1] + 1 for side in sides))
+        return KernelOperator(ones.new_ones(product.num_parameters), joined, self.columns, formula=product)
+
+
+@cache
+def _feature_formula(sizes: tuple[int, ...]) -> Formula:
+    terms = [Term(PRODUCT, sum(sizes[:place]), 0, size, fixed_weight=True) for place, size in enumerate(sizes)]
+    profile = reduce(operators.mul, map(quantity, range(1, len(terms))), node("cos", quantity(0)))
+    return formula(profile, tuple(terms), sum(sizes), max(sizes), False, False)
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool(((found - expected).abs() <= _LINEAR_RESIDUAL * expected.abs().amax(-1, keepdim=True)).all())
+
+
+class _Member:
+    """Reads one covariance's formula as sums and products of parts that have a spectrum."""
+
+    def __init__(self, formula: Formula, parameters: Tensor, rows: Tensor, points: Tensor) -> None:
+        self.formula, self.parameters, self.rows, self.points = formula, parameters, rows, points
+        self.map = np.eye(formula.num_axes)
+        """Gives the row points from the column points. They differ where a dot product holds a task covariance."""
+        self.sampler = self._read(formula.profile)
+
+    def _evaluate(self, root: Expr, values: dict[Expr, Array]) -> Array:
+        tensors = [torch.from_numpy(np.asarray(value, float)) for value in values.values()]
+        return run(_program(root, tuple(values)), self.parameters.unsqueeze(0), *tensors)[0].numpy()
+
+    def _read(self, root: Expr) -> _Sampler:
+        used = sorted(found.data for found in ordered([root]) if found.op == "quantity")
+        terms = [self.formula.terms[index] for index in used]
+        if not terms:
+            return self._constant(float(self._evaluate(root, {})[0]))
+        if all(term.distance for term in terms) and (len(terms) == 1 or _is_relative_norm(terms, used[0])):
+            return self._radial(root, used, terms)
+        if root.op == "quantity" and terms[0].is_dot:
+            return self._dot(terms[0])
+        if root.op == "quantity" and terms[0].reduction == "product":
+            return self._axis_product(terms[0])
+        if root.op in ("add", "mul", "square"):
+            parts = [self._read(part) for part in _operands(root, root.op == "add")]
+            return partial(_sum if root.op == "add" else _product, parts)
+        raise NoSpectrum("it is not stationary, or its formula mixes several distances")
+
+    def _on_axes(self, term: Term, frequencies: Array, importance: Array) -> _Draws:
+        weights = self.parameters.narrow(0, term.weight, term.size).numpy()
+        padding = term.axis, self.formula.num_axes - term.axis - term.size
+        return _Draws(importance, np.pad(frequencies * weights, ((0, 0), padding)), [])
+
+    def _constant(self, value: float) -> _Sampler:
+        if not value >= 0:
+            raise NoSpectrum("it has a negative term or factor")
+        return partial(_constant, value, self.formula.num_axes)
+
+    def _extent(self, term: Term) -> float:
+        points = self.points.narrow(1, term.axis, term.size) * self.parameters.narrow(0, term.weight, term.size)
+        return float((points.amax(0) - points.amin(0)).norm())
+
+    def _radial(self, root: Expr, used: list[int], terms: list[Term]) -> _Sampler:
+        term, norm = terms[0], _norm_order(terms)
+
+        def profile(distances: Array) -> Array:
+            # Along one axis. A relative norm's terms are then the distance and 1.
+            values = [distances**norm] if term.reduction == "sum" else [distances, np.sign(distances)]
+            return self._evaluate(root, dict(zip(map(quantity, used), values, strict=False)))
+
+        if norm > 2 and term.size > 2:
+            raise NoSpectrum(f"under norm={norm:g}, no function of distance is a covariance")
+        mixture = _checked(spectra.fit(profile, term.size, norm if norm <= 2 else 1, self._extent(term)))
+        directions = spectra.planar_directions(norm) if norm > 2 else np.eye(term.size)
+
+        def sample(count: int, eagerness: float, random: Generator) -> _Draws:
+            frequencies, importance = mixture.draw(count, len(directions), eagerness, random)
+            return self._on_axes(term, frequencies @ directions, importance)
+
+        return sample
+
+    def _axis_product(self, term: Term) -> _Sampler:
+        def element(x: Array, y: float = 0) -> Array:
+            return self._evaluate(term.element, {X: x, Y: np.full(1, y), WEIGHT: np.ones(1)})
+
+        nodes, probes = ordered([term.element]), np.linspace(0, 5, 21)
+        readers = {found for found in nodes if {X, Y, WEIGHT} & set(found.args)}
+        if not readers <= set(ordered([DIFFERENCE])) and not np.allclose(element(probes + 0.37, 0.37), element(probes)):
+            raise NoSpectrum("it is not stationary")
+        if not np.allclose(element(-probes), element(probes)):
+            raise NoSpectrum("it is not symmetric")
+        mixture = _checked(spectra.fit(element, 1, 2, self._extent(term)))
+
+        def sample(count: int, eagerness: float, random: Generator) -> _Draws:
+            axes = [mixture.draw(count, 1, eagerness / term.size, random) for _ in range(term.size)]
+            frequencies, importance = zip(*axes, strict=True)
+            return self._on_axes(term, np.concatenate(frequencies, 1), np.prod(importance, 0))
+
+        return sample
+
+    def _dot(self, term: Term) -> _Sampler:
+        own = slice(term.axis, term.axis + term.size)
+        rows, points = self.rows[:, own], self.points[:, own]
+        if not torch.equal(rows, points):
+            # Of the maps that agree with the points, the symmetric one of least rank.
+            span = torch.linalg.pinv(points) @ points
+            half = torch.linalg.lstsq(points, rows, driver="gelsd").solution
+            self.map[own, own] = (half.mT @ torch.linalg.pinv(half @ span, 1e-12) @ half).numpy()
+        metric = self.map[own, own] * self.parameters.narrow(0, term.weight, term.size).numpy()
+        values, vectors = np.linalg.eigh(metric)
+        if (
+            values[0] < -_LINEAR_RESIDUAL * values[-1]
+            or np.abs(metric - metric.T).max() > _LINEAR_RESIDUAL * values[-1]
+        ):
+            raise NoSpectrum("it has a dot product that is no covariance")
+        root = vectors * np.sqrt(values.clip(0))
+
+        def sample(count: int, eagerness: float, random: Generator) -> _Draws:
+            projections = np.pad(random.choice([-1.0, 1.0], (count, term.size)) @ root.T, ((0, 0), (0, 1)))
+            return _Draws(np.ones(count), np.zeros((count, self.formula.num_axes)), [(term, projections)])
+
+        return sample
+
+
+@cache
+def _program(root: Expr, symbols: tuple[Expr, ...]) -> Program:
+    return Program((root,), symbols)
+
+
+def _checked(mixture: spectra.Mixture) -> spectra.Mixture:
+    if not mixture.error <= spectra.TOLERANCE:
+        raise NoSpectrum(f"the nearest covariance that was found differs from a part of it by {mixture.error:.1e}")
+    return mixture
+
+
+def _is_relative_norm(terms: list[Term], first: int) -> bool:
+    """Whether these are the two terms of a high norm, which is taken relative to the largest difference."""
+    return len(terms) == 2 and quantity(first) in ordered([terms[1].element])
+
+
+def _norm_order(terms: list[Term]) -> float:
+    term = terms[-1]
+    if term.reduction == "max":
+        return math.inf
+    symbols = [X, Y, WEIGHT, *[found for found in ordered([term.element]) if found.op == "quantity"]]
+    if any(found.op == "parameter" for found in ordered([term.element])):
+        raise NoSpectrum("its distance is no norm")
+    x, *ones = torch.tensor([1.0, 2.0, 4.0], dtype=torch.float64), *[torch.ones(1, dtype=torch.float64)] * len(symbols)
+    (values,) = run(_program(term.element, tuple(symbols)), ones[0][None], x, 0 * ones[0], *ones[2:])
+    unit, order, twice = values.log2().tolist()
+    if not (abs(unit) < 1e-9 and order >= 1 and math.isclose(twice, 2 * order)):
+        raise NoSpectrum("its distance is no norm")
+    return round(order, 12)
+
+
+def _operands(root: Expr, is_sum: bool) -> list[Expr]:
+    """The terms of a sum or the factors of a product. A function of one distance stays whole."""
+    if root.op not in (("add",) if is_sum else ("mul", "square")):
+        return [root]
+    operands = root.args * 2 if root.op == "square" else root.args
+    return [
+        part for operand in operands for part in (_operands(operand, is_sum) if _quantities(operand) > 1 else [operand])
+    ]
+
+
+def _quantities(root: Expr) -> int:
+    return sum(found.op == "quantity" for found in ordered([root]))
+
+
+def _constant(value: float, axes: int, count: int, eagerness: float, random: Generator) -> _Draws:
+    return _Draws(np.full(count, value), np.zeros((count, axes)), [])
+
+
+def _product(parts: list[_Sampler], count: int, eagerness: float, random: Generator) -> _Draws:
+    varying = sum(getattr(part, "func", None) is not _constant for part in parts)
+    importance, frequencies, projections = zip(
+        *[part(count, eagerness / varying, random) for part in parts], strict=True
+    )
+    return _Draws(np.prod(importance, 0), np.sum(frequencies, 0), [pair for own in projections for pair in own])
+
+
+def _sum(parts: list[_Sampler], count: int, eagerness: float, random: Generator) -> _Draws:
+    found, features = [part(count, eagerness, random) for part in parts], np.arange(count)
+    sizes = np.array([draws.importance.mean() for draws in found])
+    chosen, chances = spectra.choose(sizes, count, eagerness, random)
+    unit = [
+        (term, np.where((chosen == place)[:, None], vectors, np.arange(term.size + 1) == term.size))
+        for place, draws in enumerate(found)
+        for term, vectors in draws.projections
+    ]
+    return _Draws(
+        np.array([draws.importance for draws in found])[chosen, features] / chances,
+        np.array([draws.frequencies for draws in found])[chosen, features],
+        unit,
+    )
