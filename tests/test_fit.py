@@ -189,7 +189,7 @@ def test_standard_errors_of_other_data_are_refused():
 
 @pytest.mark.parametrize("backend", ["auto", "numba"])
 def test_the_fused_curvature_equals_that_from_differences(backend, monkeypatch):
-    gp = problem("season and trend", 90, seed=0)
+    gp = problem("rational quadratic", 90, seed=0)
     objective, coordinates = Objective(gp), Coordinates(gp)
     with tk.settings.backend(backend):
         at = objective(coordinates, coordinates.start)

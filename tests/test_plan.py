@@ -59,7 +59,7 @@ def test_nearby_losses_agree_with_their_gradients(d):
     gp.likelihood.noise = 0.02
     start, before = torch.nn.utils.parameters_to_vector(gp.parameters()).detach(), gps.loss(gp)
     slope = gps.gradient(before, gp)
-    for length in (1e-2, 1e-6, 1e-4):
+    for length in (1e-6, 1e-4, 1e-2):
         step = length * torch.randn_like(start)
         torch.nn.utils.vector_to_parameters(start + step, gp.parameters())
         after = gps.loss(gp)

@@ -63,6 +63,7 @@ def small(options: argparse.Namespace) -> None:
 
     def botorch(x: Tensor, y: Tensor) -> float:
         model = _model(gpytorch.kernels, x, y)
+        model.transform_inputs = lambda X: X  # BoTorch's loss asks its own models for this.
         fit_gpytorch_mll(gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model))
         return loss_of(model.train()).item()
 

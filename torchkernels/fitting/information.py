@@ -41,7 +41,7 @@ def information(
     curvature = turn @ gram[:, :size, :size] @ turn.T / 2
     curvature[:, means[:, None], means] += gram[:, size:, size:]
     if objective.has_priors:
-        curvature[:, np.arange(size), np.arange(size)] += _prior_curvature(objective, coordinates, at)
+        curvature += _prior_curvature(objective, coordinates, at)
     return (curvature + curvature.mT) / 2, moves_mean & ~moves_covariance
 
 
@@ -107,13 +107,25 @@ def _by_differences(objective: Objective, coordinates: Coordinates, at: Evaluati
 
 
 def _prior_curvature(objective: Objective, coordinates: Coordinates, at: Evaluation) -> Array:
-    """Its diagonal, from one difference of gradients. That is exact for priors on single values."""
-    nudges = _nudges(coordinates, at.point)
+    """From differences of gradients: one for all coordinates, unless a prior ties several together."""
+    nudges, identity = _nudges(coordinates, at.point), np.eye(coordinates.size)
+
+    def gradient(step: Array) -> Array:
+        return coordinates.write(at.point + step) * gradient_of(objective.prior_loss().sum(), coordinates)
+
     try:
-        moved = coordinates.write(at.point + nudges) * gradient_of(objective.prior_loss().sum(), coordinates)
+        here = gradient(0 * nudges)
+        if not objective.priors_couple:
+            diagonal = (gradient(nudges) - here) / nudges
+        if objective.priors_couple is None:
+            uneven = nudges * np.linspace(0.1, 1, coordinates.size)
+            objective.priors_couple = not np.allclose((gradient(uneven) - here) / uneven, diagonal, 0.1, _MAX_ROUNDING)
+        if not objective.priors_couple:
+            return np.nan_to_num(diagonal, posinf=0).clip(0)[:, None] * identity
+        hessian = np.stack([gradient(nudges * axis) - here for axis in identity], 2) / nudges[:, None]
     except ValueError:  # The edge of a prior's support.
-        return np.zeros_like(nudges)
+        return 0 * identity
     finally:
         coordinates.write(at.point)
-    here = at.raw_slopes * gradient_of(objective.prior_loss().sum(), coordinates)
-    return np.nan_to_num((moved - here) / nudges, posinf=0).clip(0)
+    values, vectors = np.linalg.eigh(np.nan_to_num(hessian + hessian.mT, posinf=0, neginf=0) / 2)
+    return vectors * values.clip(0)[:, None] @ vectors.mT

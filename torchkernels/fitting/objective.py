@@ -41,6 +41,7 @@ class Objective:
         self.inputs, self.targets = model.train_inputs, model.train_targets
         self.mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
         self.has_priors = next(iter(model.named_priors()), None) is not None
+        self.priors_couple: bool | None = None
         self.is_plain = True
         """Whether the loss is a Gaussian density and priors, without a term such as SGPR's."""
         self.size, self.batch_shape = 0, torch.Size()

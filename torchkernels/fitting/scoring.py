@@ -16,7 +16,8 @@ _MEAN_UNIT = 1e3  # In standard deviations of a point. The loss is quadratic in 
 _DAMPINGS = 1.5 ** np.arange(100)
 _BOUND_PASSES = 3
 _SHORT = 0.3  # In units. Such a step changes the curvature by less than the information is off anyway.
-_STEEP = 1e-2  # In nats a point and unit. At an optimum, rounding and the solver's probes leave less.
+_MUCH = 2e-3  # In nats a point: the most by which a fit may fall short without a warning.
+_POOR = 1 / 3  # A step that gains under this share of its promise narrows the region.
 _SURPRISING = 1.3  # A step that gains this many times its promise has met less curvature than the information has.
 _LOCAL_GAIN = 0.02  # In nats a point. Over a step that gains more, the curvature changes too much to be measured.
 _LEAST_SHARE = 0.3  # Of the information. On the sets of docs/fit.md, lower ones overshoot.
@@ -32,45 +33,78 @@ class Outcome(NamedTuple):
 
 def score(search: Search, at: Evaluation, tolerance: float, curvature: Array | None) -> Outcome:
     """Steps from `at`, which the model holds, until no group can expect to gain `tolerance`."""
-    coordinates, (point, loss, gradient, *_) = search.coordinates, at
-    curvature, only_mean = information(search.objective, coordinates, at, curvature)
-    radius, surprise, modelled = np.full(len(point), _RADIUS), np.full(len(point), _MAX_SURPRISE), curvature
-
-    def propose() -> tuple[Array, Array, Array, Array]:
-        spread = np.sqrt(np.einsum("gii->gi", modelled).clip(_NEGLIGIBLE))
-        units = np.where(only_mean & ~coordinates.logged, _MEAN_UNIT / spread, coordinates.units(point))
-        # This least damping leaves flat directions, such as an irrelevant input's, until they matter.
-        step, gain = _step(coordinates, point, gradient, modelled, units, radius, tolerance / _MAX_SURPRISE**2)
-        return step, units, gain, (gain * surprise**2 >= tolerance) & (radius >= _LEAST_RADIUS)
-
-    step, units, gain, active = propose()
+    region = _Region(search, at, tolerance, curvature)
     for _ in range(MAX_STEPS):
-        if not active.any():
-            steepness = np.abs(_free(coordinates, point, gradient) * gradient * units).max(1)
-            failed = (radius < _SHORT / 100) & (steepness > _STEEP)
+        proposal = region.propose()
+        if not proposal.active.any():
             cause = f"its steps fail, although the gradient is not 0 ({search.failure or 'the loss does not fall'})"
-            return Outcome(curvature, cause if failed.any() else None)
-        trial = search.attempt(coordinates.clipped(point + step * active[:, None]))
-        gained = np.full_like(loss, -np.inf) if trial is None else loss - trial.loss
-        length, accepted = np.abs(step / units).max(1), active & (gained > 0)
-        wider = np.where(gained > gain / 3, np.minimum(_RADIUS, 2 * radius), length / 2)
-        radius = np.where(accepted, wider, np.where(active, length / 3, radius))
-        surprise = np.where(active, (gained / gain.clip(_NEGLIGIBLE)).clip(1, _MAX_SURPRISE), surprise)
-        if trial is not None and accepted.any():
-            taken, change = (
-                np.where(accepted[:, None], new - old, 0)
-                for new, old in [(trial.point, point), (trial.gradient, gradient)]
-            )
-            point, gradient = np.where(accepted[:, None], trial.point, point), gradient + change
-            taken *= ((surprise > _SURPRISING) & (gained < _LOCAL_GAIN))[:, None]
-            loss, modelled = np.where(accepted, trial.loss, loss), _softened(curvature, taken, change)
-            # A new curvature costs as much as an evaluation. The old one serves after a short step, and for stopping.
-            if (length > _SHORT)[accepted & (propose()[3] | (length > 2 * _SHORT))].any():
-                newer, only_mean = information(search.objective, coordinates, trial, curvature)
-                curvature = np.where(accepted[:, None, None], newer, curvature)
-                modelled = _softened(curvature, taken, change)
-        step, units, gain, active = propose()
-    return Outcome(curvature, f"the loss was still falling after {MAX_STEPS} steps")
+            return Outcome(region.curvature, cause if region.is_stuck() else None)
+        region.take(proposal, search.attempt(search.coordinates.clipped(region.point + proposal.step)))
+    return Outcome(region.curvature, f"the loss was still falling after {MAX_STEPS} steps")
+
+
+class _Proposal(NamedTuple):
+    step: Array
+    length: Array
+    gain: Array
+    active: Array
+
+
+class _Region:
+    """Each group's best point, and a quadratic model of its loss within a radius."""
+
+    def __init__(self, search: Search, at: Evaluation, tolerance: float, previous: Array | None) -> None:
+        self.search, self.coordinates, self.tolerance = search, search.coordinates, tolerance
+        self.point, self.loss, self.gradient = at.point, at.loss, at.gradient
+        self.curvature, self.only_mean = information(search.objective, self.coordinates, at, previous)
+        self.radius, self.surprise = np.full_like(at.loss, _RADIUS), np.full_like(at.loss, _MAX_SURPRISE)
+        self.secant, self.is_stale = (np.zeros_like(at.point), np.zeros_like(at.point)), False
+
+    def _units(self) -> Array:
+        spread = np.sqrt(np.einsum("gii->gi", self.curvature).clip(_NEGLIGIBLE))
+        of_mean = _MEAN_UNIT ** (self.radius[:, None] / _RADIUS) / spread
+        return np.where(self.only_mean & ~self.coordinates.logged, of_mean, self.coordinates.units(self.point))
+
+    def propose(self) -> _Proposal:
+        units, curvature = self._units(), _softened(self.curvature, *self.secant)
+        # This least damping leaves flat directions, such as an irrelevant input's, until they matter.
+        least = self.tolerance / _MAX_SURPRISE**2
+        step, gain = _step(self.coordinates, self.point, self.gradient, curvature, units, self.radius, least)
+        active = (gain * self.surprise**2 >= self.tolerance) & (self.radius >= _LEAST_RADIUS)
+        return _Proposal(step * active[:, None], np.abs(step / units).max(1), gain, active)
+
+    def is_stuck(self) -> bool:
+        """Whether only failed steps have ended the search, and a long one would still promise much."""
+        narrow, self.radius = self.radius < _SHORT / 10, np.full_like(self.radius, _RADIUS)
+        return bool((narrow & (self.propose().gain > _MUCH)).any())
+
+    def take(self, proposal: _Proposal, trial: Evaluation | None) -> None:
+        _, length, gain, active = proposal
+        gained = np.full_like(self.loss, -np.inf) if trial is None else self.loss - trial.loss
+        accepted, ratio = active & (gained > 0), gained / gain.clip(_NEGLIGIBLE)
+        wider = np.where(ratio > _POOR, np.minimum(_RADIUS, 2 * self.radius), length / 2)
+        self.radius = np.where(accepted, wider, np.where(active, length / 3, self.radius))
+        self.surprise = np.where(active, ratio.clip(1, _MAX_SURPRISE), self.surprise)
+        if trial is None or not accepted.any():
+            if self.is_stale:
+                self._measure(self.search.evaluate(self.point), active)
+            return
+        telling = (accepted & (ratio > _SURPRISING) & (gained < _LOCAL_GAIN))[:, None]
+        self.secant = (
+            np.where(telling, trial.point - self.point, 0),
+            np.where(telling, trial.gradient - self.gradient, 0),
+        )
+        self.point = np.where(accepted[:, None], trial.point, self.point)
+        self.gradient = np.where(accepted[:, None], trial.gradient, self.gradient)
+        self.loss, self.is_stale = np.where(accepted, trial.loss, self.loss), True
+        # A new curvature costs half an evaluation. The old one serves after a short step, and for stopping.
+        outdated = (length > _SHORT) | (np.abs(ratio - 1) > 1 - _POOR) | ~accepted.all(where=active)
+        if (accepted & ((length > 2 * _SHORT) | (outdated & self.propose().active))).any():
+            self._measure(trial, accepted)
+
+    def _measure(self, at: Evaluation, groups: Array) -> None:
+        found, self.only_mean = information(self.search.objective, self.coordinates, at, self.curvature)
+        self.curvature, self.is_stale = np.where(groups[:, None, None], found, self.curvature), False
 
 
 def _softened(curvature: Array, step: Array, change: Array) -> Array:
