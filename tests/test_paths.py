@@ -7,7 +7,7 @@ import gpytorch
 import numpy as np
 import pytest
 import torch
-from catalogue import CASES
+from catalogue import CASES, OTHER_CASES
 from test_samples import MODELS, dense_posterior, model
 
 import torchkernels as tk
@@ -17,7 +17,7 @@ from torchkernels.sampling.features import Features
 from torchkernels.testing import relative_error
 
 # They are not stationary, or no covariance although nothing says so.
-NO_SPECTRUM = ("Exponentiated", "Anchored", "user-general", "Hamming", "lopsided", "user-distance")
+NO_SPECTRUM = ("Exponentiated", "Anchored", "user-general", "lopsided", "user-distance")
 
 
 def feature_covariance(kernel, x, count=40_000):
@@ -59,7 +59,21 @@ def test_features_give_every_stationary_covariance_of_the_catalogue(name):
         ) * expected.max()
 
 
+@pytest.mark.parametrize("name", ["SpectralMixture", "Constant", "Index", "Categorical", "Spherical"])
+@torch.no_grad()
+def test_features_of_the_other_kernels(name):
+    domain = OTHER_CASES[name].domain or {}
+    axes = domain.get("num_dims", 5)
+    kernel, x = OTHER_CASES[name].make(axes).double(), domain.get("inputs", torch.clone)(torch.rand(8, axes).double())
+    expected = kernel(x).to_dense()
+    assert (feature_covariance(kernel, x) - expected).abs().max() < 0.05 * expected.max()
+
+
 EXTREMES = {
+    "spherical support": (3, lambda: tk.PiecewisePolynomialKernel(0, lengthscale=2)),
+    "triangle": (1, lambda: tk.PiecewisePolynomialKernel(0)),
+    "compact": (2, lambda: tk.PiecewisePolynomialKernel(1, lengthscale=2)),
+    "compact on many axes": (10, lambda: tk.PiecewisePolynomialKernel(3, lengthscale=9)),
     "very rough": (2, lambda: tk.GammaExponentialKernel(gamma=0.1)),
     "long tail": (2, lambda: tk.RQKernel(alpha=0.01)),
     "nearly Gaussian": (3, lambda: tk.MaternKernel(300.0)),
@@ -87,6 +101,7 @@ def test_spectra_at_extreme_parameters(name):
         lambda: tk.RBFKernel(lengthscale=0.3),
         lambda: tk.MaternKernel(2.5, lengthscale=0.5),
         lambda: tk.LaplacianKernel(),
+        lambda: tk.PiecewisePolynomialKernel(3, lengthscale=1.5),
         lambda: tk.RQKernel() + tk.ScaleKernel(tk.MaternKernel(0.5, lengthscale=0.05), outputscale=1e-4),
     ],
 )
@@ -104,7 +119,7 @@ def test_paths_of_any_model(name):
 
 def test_paths_are_one_differentiable_function_whatever_happens_to_the_model():
     x, y = gps.data(40)
-    gp = model(x, y, tk.PeriodicKernel() * tk.MaternKernel(lengthscale=0.5) + tk.MahalanobisKernel(2)).train()
+    gp = model(x, y, tk.GaussianSpectralKernel(ard_num_dims=2) * tk.PeriodicKernel() + tk.MahalanobisKernel(2)).train()
     paths, test_x = sample_paths(gp, 20), torch.rand(3, 50, 2).double()
     values = paths(test_x)
     assert values.shape == (20, 3, 50) and gp.training and not values.requires_grad

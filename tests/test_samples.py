@@ -180,13 +180,18 @@ MODELS = {
     "independent": independent,
     "hadamard": hadamard,
 }
+WITHOUT_PATHS = {
+    "stock part": plain(lambda: tk.MaternKernel(1.5) + gpytorch.kernels.RFFKernel(300, 2)),
+    "gradients": tasks(lambda: tk.GradientKernel(tk.MaternKernel(active_dims=[0]), active_dims=[0])),
+    "interpolated": plain(lambda: gpytorch.kernels.GridInterpolationKernel(tk.MaternKernel(1.5), 12, 2, [(0, 1)] * 2)),
+}
 
 
 @pytest.mark.filterwarnings("ignore:A not p.d.")
-@pytest.mark.parametrize("name", [*MODELS, "stock part"])
+@pytest.mark.parametrize("name", [*MODELS, *WITHOUT_PATHS])
 @torch.no_grad()
 def test_models_need_no_change(name):
-    make = MODELS.get(name) or plain(lambda: tk.MaternKernel(1.5) + gpytorch.kernels.RFFKernel(300, 2))
+    make = (MODELS | WITHOUT_PATHS)[name]
     gp, test_x = make(*gps.data(120)), torch.rand(330, 2).double()
     with matrix_free():
         posterior = gp(test_x)

@@ -54,8 +54,9 @@ class BlockWhitening:
 
     def apply_transposed(self, vectors: Tensor) -> Tensor:
         own = pad(vectors, (0, 0, 0, 1))[self.index[:, -self.weights.shape[1] :]]
+        spread = (own.mT @ self.weights).mT.flatten(0, 1)
         # Unlike `index_add`, this adds in a fixed order on a GPU.
-        return embedding_bag(self.uses, (self.weights.mT @ own).flatten(0, 1), self.starts, mode="sum")[:-1]
+        return embedding_bag(self.uses, spread, self.starts, mode="sum")[:-1]
 
     def around(self, multiply: Map) -> Map:
         """The product with U A Uᵀ, from that with A."""

@@ -26,6 +26,7 @@ from . import spectra
 from .spectra import Array
 
 _EAGERNESS = 0.7  # The share of features that seek out rare frequencies. The factors of a product divide it.
+_CATEGORY_RATE = 1e5  # Under such frequencies, codes that differ by 1e-4 or more have unrelated phases.
 _LINEAR_RESIDUAL = 1e-5  # Relative. What rounding leaves where one side of a dot product is linear in the other.
 
 
@@ -41,6 +42,7 @@ class _Draws(NamedTuple):
     importance: Array
     """(features,): the squares of their amplitudes."""
     frequencies: Array
+    """(features, ...): along each axis, and then for each circle its turns and the power of its radius."""
     projections: list[tuple[Term, Array]]
     """For each dot product, (features, its axes and then a constant)."""
 
@@ -58,7 +60,8 @@ class Features:
             side.detach().double().cpu().reshape(len(parameters), *side.shape[-2:])
             for side in (covariance.points[0], covariance.points[-1])
         )
-        members = [_Member(self.formula, *own) for own in zip(parameters, rows, points, strict=True)]
+        self.circles = [term for term in self.formula.terms if _is_circle(term, parameters, rows, points)]
+        members = [_Member(self.formula, self.circles, *own) for own in zip(parameters, rows, points, strict=True)]
         found = [[member.sampler(count, _EAGERNESS, random) for _ in range(groups)] for member in members]
         self.terms = [term for term, _ in found[0][0].projections]
 
@@ -67,13 +70,14 @@ class Features:
             return tensor.view(*batch_shape, *tensor.shape[1:])
 
         def numbers(draws: _Draws) -> Array:
+            rates, powers = np.split(draws.frequencies, [self.formula.num_axes + len(self.circles)], 1)
             phases = random.uniform(0, 2 * math.pi, (count, 1))
-            return np.concatenate([draws.frequencies, phases, *[vectors for _, vectors in draws.projections]], 1)
+            return np.concatenate([powers, rates, phases, *[vectors for _, vectors in draws.projections]], 1)
 
         self.columns = stacked([[numbers(draws) for draws in own] for own in found])
         self.amplitudes = stacked([[np.sqrt(2 * draws.importance / count) for draws in own] for own in found])
         """(..., groups, count)"""
-        self.centre = points.mean(1).view(*batch_shape, 1, -1).to(covariance.device)
+        self.centre = points.mean(1).view(*batch_shape, 1, self.formula.num_axes).to(covariance.device)
         self.maps = stacked([member.map for member in members]) if not covariance.symmetric else None
 
     def __call__(self, rows: Tensor, points: Tensor) -> KernelOperator:
@@ -81,18 +85,38 @@ class Features:
         rows, points = rows.double(), points.double()
         if self.maps is not None and not _is_close(points.detach() @ self.maps, rows.detach()):
             raise ValueError("Paths can be evaluated only at the tasks or categories that the training data has.")
-        ones = torch.ones_like(points[..., :1])
-        sides = [points - self.centre, *[points.narrow(-1, term.axis, term.size) for term in self.terms]]
-        joined = torch.cat([part for side in sides for part in (side, ones)], -1).unsqueeze(-3)
-        product = _feature_formula(tuple(side.shape[-1] + 1 for side in sides))
+        centred, ones = points - self.centre, points.new_ones(*points.shape[:-1], 1)
+        for term in self.formula.terms:
+            if _order(term) == 0:
+                codes = centred.narrow(-1, term.axis, term.size).detach()
+                centred = centred.slice_scatter(codes, -1, term.axis, term.axis + term.size)
+        across, up = (points[..., [term.axis + side for term in self.circles]] for side in (0, 1))
+        log_radii = across.hypot(up).clamp_min(torch.finfo(up.dtype).tiny).log()
+        sides = [
+            torch.cat([centred, up.atan2(across)], -1),
+            *[points.narrow(-1, term.axis, term.size) for term in self.terms],
+        ]
+        joined = torch.cat([log_radii, *[part for side in sides for part in (side, ones)]], -1).unsqueeze(-3)
+        product = _feature_formula(len(self.circles), tuple(side.shape[-1] + 1 for side in sides))
         return KernelOperator(ones.new_ones(product.num_parameters), joined, self.columns, formula=product)
 
 
 @cache
-def _feature_formula(sizes: tuple[int, ...]) -> Formula:
+def _feature_formula(circles: int, sizes: tuple[int, ...]) -> Formula:
+    """exp(a dot product) if there are circles, times cos(the next), times the others."""
+    operations, sizes = (("exp", "cos"), (circles, *sizes)) if circles else (("cos",), sizes)
     terms = [Term(PRODUCT, sum(sizes[:place]), 0, size, fixed_weight=True) for place, size in enumerate(sizes)]
-    profile = reduce(operators.mul, map(quantity, range(1, len(terms))), node("cos", quantity(0)))
-    return formula(profile, tuple(terms), sum(sizes), max(sizes), False, False)
+    factors = [quantity(place) for place in range(len(terms))]
+    factors[: len(operations)] = map(node, operations, factors)
+    return formula(reduce(operators.mul, factors), tuple(terms), sum(sizes), max(sizes), False, False)
+
+
+def _is_circle(term: Term, parameters: Tensor, rows: Tensor, points: Tensor) -> bool:
+    """Whether it is the cosine of a difference of phases, as `Pair.cosines` writes one."""
+    if not (term.is_dot and term.size == 2 and (parameters.narrow(-1, term.weight, 2) == 1).all()):
+        return False
+    rows, points = (side.narrow(-1, term.axis, 2) for side in (rows, points))
+    return torch.equal(rows, points) and bool(((points.norm(dim=-1) - 1).abs() < _LINEAR_RESIDUAL).all())
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:
@@ -102,7 +126,8 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
 class _Member:
     """Reads one covariance's formula as sums and products of parts that have a spectrum."""
 
-    def __init__(self, formula: Formula, parameters: Tensor, rows: Tensor, points: Tensor) -> None:
+    def __init__(self, formula: Formula, circles: list[Term], parameters: Tensor, rows: Tensor, points: Tensor) -> None:
+        self.circles, self.width = circles, formula.num_axes + 2 * len(circles)
         self.formula, self.parameters, self.rows, self.points = formula, parameters, rows, points
         self.map = np.eye(formula.num_axes)
         """Gives the row points from the column points. They differ where a dot product holds a task covariance."""
@@ -117,10 +142,12 @@ class _Member:
         terms = [self.formula.terms[index] for index in used]
         if not terms:
             return self._constant(float(self._evaluate(root, {})[0]))
+        if len(terms) == 1 and _order(terms[0]) == 0:
+            return self._categorical(root, quantity(used[0]), terms[0])
         if all(term.distance for term in terms) and (len(terms) == 1 or _is_relative_norm(terms, used[0])):
             return self._radial(root, used, terms)
         if root.op == "quantity" and terms[0].is_dot:
-            return self._dot(terms[0])
+            return partial(self._circle, terms[0]) if terms[0] in self.circles else self._dot(terms[0])
         if root.op == "quantity" and terms[0].reduction == "product":
             return self._axis_product(terms[0])
         if root.op in ("add", "mul", "square"):
@@ -128,22 +155,26 @@ class _Member:
             return partial(_sum if root.op == "add" else _product, parts)
         raise NoSpectrum("it is not stationary, or its formula mixes several distances")
 
+    def _weights(self, term: Term) -> Array:
+        return self.parameters.narrow(0, term.weight, term.size).numpy()
+
     def _on_axes(self, term: Term, frequencies: Array, importance: Array) -> _Draws:
-        weights = self.parameters.narrow(0, term.weight, term.size).numpy()
-        padding = term.axis, self.formula.num_axes - term.axis - term.size
-        return _Draws(importance, np.pad(frequencies * weights, ((0, 0), padding)), [])
+        padding = term.axis, self.width - term.axis - term.size
+        return _Draws(importance, np.pad(frequencies, ((0, 0), padding)), [])
 
     def _constant(self, value: float) -> _Sampler:
         if not value >= 0:
             raise NoSpectrum("it has a negative term or factor")
-        return partial(_constant, value, self.formula.num_axes)
+        return partial(_constant, value, self.width)
 
     def _extent(self, term: Term) -> float:
         points = self.points.narrow(1, term.axis, term.size) * self.parameters.narrow(0, term.weight, term.size)
         return float((points.amax(0) - points.amin(0)).norm())
 
     def _radial(self, root: Expr, used: list[int], terms: list[Term]) -> _Sampler:
-        term, norm = terms[0], _norm_order(terms)
+        term, norm = terms[0], _order(terms[-1])
+        if norm is None:
+            raise NoSpectrum("its distance is no norm")
 
         def profile(distances: Array) -> Array:
             # Along one axis. A relative norm's terms are then the distance and 1.
@@ -157,7 +188,7 @@ class _Member:
 
         def sample(count: int, eagerness: float, random: Generator) -> _Draws:
             frequencies, importance = mixture.draw(count, len(directions), eagerness, random)
-            return self._on_axes(term, frequencies @ directions, importance)
+            return self._on_axes(term, frequencies @ directions * self._weights(term), importance)
 
         return sample
 
@@ -176,9 +207,28 @@ class _Member:
         def sample(count: int, eagerness: float, random: Generator) -> _Draws:
             axes = [mixture.draw(count, 1, eagerness / term.size, random) for _ in range(term.size)]
             frequencies, importance = zip(*axes, strict=True)
-            return self._on_axes(term, np.concatenate(frequencies, 1), np.prod(importance, 0))
+            return self._on_axes(term, np.concatenate(frequencies, 1) * self._weights(term), np.prod(importance, 0))
 
         return sample
+
+    def _categorical(self, root: Expr, mismatches: Expr, term: Term) -> _Sampler:
+        mixture = _checked(spectra.fit(lambda counts: self._evaluate(root, {mismatches: counts}), term.size, 1, 1))
+
+        def sample(count: int, eagerness: float, random: Generator) -> _Draws:
+            chosen, chances = spectra.choose(mixture.weights, count, eagerness, random)
+            heeded = (
+                random.exponential(size=(count, term.size)) < mixture.widths[chosen, None] * self._weights(term) / 2
+            )
+            frequencies = heeded * random.normal(0, _CATEGORY_RATE, heeded.shape)
+            return self._on_axes(term, frequencies, mixture.weights[chosen] / chances)
+
+        return sample
+
+    def _circle(self, term: Term, count: int, eagerness: float, random: Generator) -> _Draws:
+        """A dot product in the plane is the radii times the cosine of the angle between, which joins the phase."""
+        frequencies, place = np.zeros((count, self.width)), self.formula.num_axes + self.circles.index(term)
+        frequencies[:, place], frequencies[:, place + len(self.circles)] = random.choice([-1, 1], count), 1
+        return _Draws(np.ones(count), frequencies, [])
 
     def _dot(self, term: Term) -> _Sampler:
         own = slice(term.axis, term.axis + term.size)
@@ -188,7 +238,7 @@ class _Member:
             span = torch.linalg.pinv(points) @ points
             half = torch.linalg.lstsq(points, rows, driver="gelsd").solution
             self.map[own, own] = (half.mT @ torch.linalg.pinv(half @ span, 1e-12) @ half).numpy()
-        metric = self.map[own, own] * self.parameters.narrow(0, term.weight, term.size).numpy()
+        metric = self.map[own, own] * self._weights(term)
         values, vectors = np.linalg.eigh(metric)
         if (
             values[0] < -_LINEAR_RESIDUAL * values[-1]
@@ -199,7 +249,7 @@ class _Member:
 
         def sample(count: int, eagerness: float, random: Generator) -> _Draws:
             projections = np.pad(random.choice([-1.0, 1.0], (count, term.size)) @ root.T, ((0, 0), (0, 1)))
-            return _Draws(np.ones(count), np.zeros((count, self.formula.num_axes)), [(term, projections)])
+            return _Draws(np.ones(count), np.zeros((count, self.width)), [(term, projections)])
 
         return sample
 
@@ -220,19 +270,19 @@ def _is_relative_norm(terms: list[Term], first: int) -> bool:
     return len(terms) == 2 and quantity(first) in ordered([terms[1].element])
 
 
-def _norm_order(terms: list[Term]) -> float:
-    term = terms[-1]
+@cache
+def _order(term: Term) -> float | None:
+    """p, if the term adds |x − y|ᵖ over its axes, as a norm does. It is 0 for a count of mismatches."""
+    nodes = ordered([term.element])
+    if not term.distance or any(found.op in ("parameter", "lookup") for found in nodes):
+        return None
     if term.reduction == "max":
         return math.inf
-    symbols = [X, Y, WEIGHT, *[found for found in ordered([term.element]) if found.op == "quantity"]]
-    if any(found.op == "parameter" for found in ordered([term.element])):
-        raise NoSpectrum("its distance is no norm")
-    x, *ones = torch.tensor([1.0, 2.0, 4.0], dtype=torch.float64), *[torch.ones(1, dtype=torch.float64)] * len(symbols)
-    (values,) = run(_program(term.element, tuple(symbols)), ones[0][None], x, 0 * ones[0], *ones[2:])
+    symbols, one = (X, Y, WEIGHT, *[found for found in nodes if found.op == "quantity"]), torch.ones(1).double()
+    gaps = one.new_tensor([1, 2, 4])
+    (values,) = run(_program(term.element, symbols), one[None], gaps, 0 * one, *[one] * (len(symbols) - 2))
     unit, order, twice = values.log2().tolist()
-    if not (abs(unit) < 1e-9 and order >= 1 and math.isclose(twice, 2 * order)):
-        raise NoSpectrum("its distance is no norm")
-    return round(order, 12)
+    return round(order, 12) if abs(unit) < 1e-9 and math.isclose(twice, 2 * order) else None
 
 
 def _operands(root: Expr, is_sum: bool) -> list[Expr]:

@@ -33,7 +33,7 @@ WORST_ERROR = 0.2
 TYPICAL_ERROR = 5e-3
 """The same in the mean square, over all directions."""
 
-_NARROWEST = 256
+_NARROWEST = 240  # Matrices whose size is a power of two collide in the CPU's caches, and take twice as long.
 _TYPICAL_ITERATIONS = 10  # With the check and the last product.
 _FIRST_BUILDING = 6  # The first neighbourhoods may take as long to build as this many iterations.
 _LEAST_ITERATIONS = 48  # Wider ones save too few of these to be worth trying.

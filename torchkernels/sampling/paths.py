@@ -143,5 +143,5 @@ def _as_formula(covariance: ExactOperator) -> KernelOperator:
     whole = covariance if tasks is None else tasks
     form = whole.pointwise() or fusable_form(whole)
     if not isinstance(form, KernelOperator):
-        raise NoSpectrum("a part of it is a stored matrix, and no formula")
+        raise NoSpectrum("it is not one formula of two points")
     return form

@@ -19,18 +19,19 @@ from scipy import optimize, special
 Array = NDArray[np.float64]
 Profile = Callable[[Array], Array]
 
-TOLERANCE = 1e-3
+TOLERANCE = 2e-3
 """A fit's largest error, relative to how far the function has fallen from its value at 0."""
-_CLOSE_FIT = 1e-6  # Shells are not tried on a fit that is this good.
 _FLOOR = 1e-7  # A smaller fall counts as this much.
+_CLOSE_FIT = 1e-6  # Shells are not tried on a fit that is this good.
 _NEAREST, _FARTHEST = 1e-8, 1e3  # The distances that are fitted, in lengthscales or the data's extent.
 _WIDTHS_PER_DECADE, _DISTANCES_PER_DECADE = 16, 32
-_SHELLS = 300
+_FAIR_FIT = 1e-4  # Further sets of shells are not tried on this.
+_SHELLS = ((300, 1, 1), (300, 0.25, 0.25), (900, 0.2, 1.5))  # How many, and the first and last spacing times the range.
 _DIED_OUT = 1e-7
 _RAREST = 1e-11  # Frequencies are drawn on purpose as far out as this share of the spectrum.
 _FLATTENING = 0.1  # Under this power, a part of a millionth gets a quarter as many frequencies as the whole.
 _PURE_SHARE = 0.8  # Below 1, so that a faint second part is still sought out.
-_DIRECTIONS = 256  # Of the polygon that stands for the unit ball of a norm in the plane.
+_DIRECTIONS = 64  # Of the polygon that stands for the unit ball of a norm in the plane.
 
 
 class Mixture(NamedTuple):
@@ -108,7 +109,7 @@ def planar_directions(norm: float) -> Array:
     angles, step = np.linspace(0, math.pi, _DIRECTIONS, endpoint=False, retstep=True)
     lengths = np.linalg.norm([np.cos(angles), np.sin(angles)], norm, 0)
     bends = (np.roll(lengths, 1) + np.roll(lengths, -1) - 2 * math.cos(step) * lengths) / (2 * math.sin(step))
-    return np.stack([-np.sin(angles), np.cos(angles)], 1) * bends[:, None]
+    return (np.stack([-np.sin(angles), np.cos(angles)], 1) * bends[:, None])[bends > _RAREST]
 
 
 def fit(profile: Profile, axes: int, order: float, extent: float) -> Mixture:
@@ -133,13 +134,15 @@ def fit(profile: Profile, axes: int, order: float, extent: float) -> Mixture:
     alive = np.flatnonzero(np.abs(values - values[-1]) > _DIED_OUT * values[0])
     if best.error <= _CLOSE_FIT or not len(alive) or alive[-1] + 2 >= len(distances):
         return best
-    # Shells that are blurred to twice their spacing make a smooth spectrum, and reach beyond the function's range.
     reach = distances[alive[-1] + 1]
-    for spacing in (1 / reach, 1 / reach / 4, 4 / reach):
-        shells = np.stack([np.full(_SHELLS, spacing), spacing * np.arange(1, _SHELLS + 1), np.full(_SHELLS, axes)])
-        evenly = np.linspace(0, 6 / spacing, 4 * _SHELLS)
+    for count, first, last in _SHELLS:
+        # Each shell is blurred by its spacing, so that together they make a smooth spectrum.
+        spacings = np.linspace(first, last, count) / reach
+        shells = np.stack([spacings, spacings.cumsum(), np.full(count, axes)])
+        # A shell shows out to six times its blur, and the quicker ones die out sooner.
+        evenly = np.linspace(0, 1, 6 * count) ** 2 * 6 / spacings[0]
         found = _fitted(profile, np.concatenate([distances, evenly]), np.concatenate([atoms, shells], 1), order)
-        if (best := min(best, found, key=lambda mixture: mixture.error)).error <= _CLOSE_FIT:
+        if (best := min(best, found, key=lambda mixture: mixture.error)).error <= _FAIR_FIT:
             break
     return best
 
