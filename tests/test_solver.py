@@ -8,6 +8,7 @@ from linear_operator.operators import DiagLinearOperator
 
 import torchkernels as tk
 from torchkernels.operators.kernel import KernelOperator
+from torchkernels.solvers import plan
 from torchkernels.solvers.interface import Solver
 from torchkernels.solvers.iterative import Iterative
 from torchkernels.solvers.local import LocalVariances
@@ -60,12 +61,18 @@ def test_loss_and_predictions(name, limit, device):
 
 
 @pytest.mark.parametrize("name", ["spatial", "smooth", "scattered"])
-def test_gradients_are_unbiased(name, device):
+def test_gradients_are_unbiased(name, device, monkeypatch):
     ours, exact, _ = problem(name, device)
     with gps.cholesky():
         expected = gps.gradient(gps.loss(exact), exact)
+
+    def draw(seed):
+        monkeypatch.setattr("torchkernels.solvers.iterative._SEED", seed)
+        plan.forget(ours)
+        return gps.gradient(gps.loss(ours), ours)
+
     with gps.iterative():
-        draws = torch.stack([gps.gradient(gps.loss(ours), ours) for _ in range(16)])
+        draws = torch.stack([draw(seed) for seed in range(32)])
     assert ((draws.mean(0) - expected).abs() < draws.std(0) + 1e-3 * expected.norm()).all()
 
 
@@ -108,6 +115,7 @@ def test_neighbours_cut_the_iterations(num_dims, lengthscale, repeats, products,
 
     def count():
         products.clear()
+        plan.forget(gp)
         # This budget holds both preconditioners to the same rank.
         with gps.iterative(), tk.settings.memory_budget(2**24):
             gps.loss(gp)

@@ -103,7 +103,8 @@ def _by_differences(objective: Objective, coordinates: Coordinates, at: Evaluati
 
     moved = torch.stack([results(at.point + nudges * axis) for axis in np.eye(coordinates.size)], -1)
     changes = (moved - results(at.point).unsqueeze(-1)).reshape(2, coordinates.groups, -1, coordinates.size)
-    return (changes / torch.from_numpy(nudges).to(changes).unsqueeze(1)).view_as(moved).unbind()
+    slopes = (changes / torch.from_numpy(nudges).to(changes).unsqueeze(1)).view_as(moved)
+    return slopes[0], slopes[1]
 
 
 def _prior_curvature(objective: Objective, coordinates: Coordinates, at: Evaluation) -> Array:

@@ -24,8 +24,8 @@ def subsets(problem: Problem) -> list[Tensor]:
         return []
     if covariance.independent_tasks() is not None:
         return []
-    generator, found = torch.Generator().manual_seed(0), []
-    order = torch.randperm(total, generator=generator).to(covariance.device)
+    found: list[Tensor] = []
+    order = torch.randperm(total, generator=torch.Generator().manual_seed(0)).to(covariance.device)
     positions = None if covariance.batch_shape else covariance.positions()
     while size * (_LEAST_SAVING if not found else _GROWTH / 2) <= total:
         chosen = order[:size]
@@ -45,4 +45,4 @@ def explains_something(problem: Problem, loss: float) -> bool:
     variances = (residuals - residuals.nanmean(-1, keepdim=True)).square().nanmean(-1)
     observed = 1 - residuals.isnan().double().mean(-1)
     white = (observed * (1 + (2 * math.pi * variances).log()) / 2).sum()
-    return loss < white - _MIN_EXPLAINED * variances.numel()
+    return loss < float(white) - _MIN_EXPLAINED * variances.numel()

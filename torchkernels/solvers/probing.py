@@ -82,7 +82,9 @@ class Probing(Iterative):
 
     def _is_still_too_slow(self) -> bool:
         before = self.plan.too_slow_at
-        return before is not None and self.allowance < math.inf and (before - self.difficulty).max() < _NEW_DIFFICULTY
+        if before is None or self.allowance == math.inf:
+            return False
+        return float((before - self.difficulty).max()) < _NEW_DIFFICULTY
 
     def _answer(self, rhs: Tensor, goal: Goal) -> Answer:
         if self._is_still_too_slow():

@@ -47,7 +47,7 @@ class Preconditioner:
             assert planner.positions is not None
             serves = known is not None and known.serve(planner.positions, neighbourhood)
             self.neighbours = known if known and serves else find_neighbours(planner.positions, order, neighbourhood)
-            self.whitening = vecchia(covariance, factor, noise + jitter, self.neighbours.index, neighbourhood.ridge)
+            self.whitening = vecchia(covariance, factor, noise + jitter, self.neighbours.groups, neighbourhood.ridge)
             self.seconds += planner.cost.search_seconds(self.size)
         self.whitening.whiten_rows(factor)
         self.factor = factor

@@ -25,13 +25,13 @@ SCATTERED = Neighbourhood(7, ridge=1.0)
 
 
 class Neighbours(NamedTuple):
-    index: Tensor
+    groups: Tensor
     """Each point's neighbours, and then the point itself."""
     positions: Tensor
 
     def serve(self, positions: Tensor, neighbourhood: Neighbourhood) -> bool:
         """Whether these are the same points, under lengthscales of nearly the same proportions."""
-        if positions.shape != self.positions.shape or self.index.shape[1] != neighbourhood.size + 1:
+        if positions.shape != self.positions.shape or self.groups.shape[1] != neighbourhood.size + 1:
             return False
         now, then = positions.std(0), self.positions.std(0)
         shift, stretch = (positions / now - self.positions / then).abs().max(), now / then
