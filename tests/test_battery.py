@@ -97,7 +97,14 @@ def test_catalogue_covers_every_exported_kernel():
         for name in module.__all__
         if name.endswith("Kernel")
     }
-    assert exported - covered == {tk.DistanceKernel, tk.DotProductKernel, tk.AxisProductKernel, tk.FormulaKernel}
+    # The first has tests of its own, since it is a model as much as a kernel.
+    assert exported - covered == {
+        tk.InducingPointKernel,
+        tk.DistanceKernel,
+        tk.DotProductKernel,
+        tk.AxisProductKernel,
+        tk.FormulaKernel,
+    }
 
 
 @pytest.mark.parametrize("name", ["Matern-5/2", "Composite", "Polynomial"])

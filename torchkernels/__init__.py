@@ -14,6 +14,7 @@ from .kernels.discrete import CategoricalKernel, HammingIMQKernel, IndexKernel
 from .kernels.dot_product import ConstantKernel, ExponentiatedKernel, LinearKernel, PolynomialKernel, SigmoidKernel
 from .kernels.gradient import GradientKernel, Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad
 from .kernels.hyperparameters import Hyperparameter
+from .kernels.inducing import InducingPointKernel
 from .kernels.mahalanobis import MahalanobisKernel
 from .kernels.matern import MaternKernel
 from .kernels.oscillating import CosineKernel, GaussianSpectralKernel, PeriodicKernel, WaveletKernel
@@ -57,6 +58,7 @@ __all__ = [
     "Hyperparameter",
     "IndefiniteKernelError",
     "IndexKernel",
+    "InducingPointKernel",
     "LCMKernel",
     "LaplacianKernel",
     "LinearKernel",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
+from itertools import compress
 from typing import Any
 
 import torch
@@ -29,6 +30,19 @@ class Program:
 
 def recording(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def slopes_through(function: Callable[..., Tensor], inputs: Sequence[Any], cotangent: Tensor) -> list[Tensor | None]:
+    """A backward pass by autograd through `function`, for gradients that must be differentiated or vectorised."""
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, since one tensor may stand in two places, or be computed from another.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        result = function(*inputs)
+    followed = [tensor is not None and tensor.requires_grad for tensor in inputs]
+    wanted = list(compress(inputs, followed))
+    slopes = iter(torch.autograd.grad(result, wanted, cotangent, create_graph=higher_order, allow_unused=True))
+    return [next(slopes) if flag else None for flag in followed]
 
 
 def run(program: Program, parameters: Tensor, *values: Tensor) -> tuple[Tensor, ...]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends import pairwise, selection, spatial
+from ..backends.elementwise import slopes_through
 from ..backends.interface import LowRank
 from ..batching import as_columns, point_slice, with_batch
 from ..formula.directional import directional
@@ -20,13 +21,14 @@ from .eager import eager
 from .exact import EVERYTHING, ExactOperator
 from .kernel import KernelOperator
 from .structured import StructuredOperator
+from .wide import WideOperator
 
 _MAX_ROUNDING = 1e-6  # In lengthscales: what float32 may move a point.
 _POINT_ENTRIES = 2**22  # A product takes as many columns at once as give this many coordinates.
 _PAIR_WORK = 30  # A pair's share of a product with 16 columns, in entries of a plain product, as timed on two cores.
 
 
-class GradientOperator(StructuredOperator):
+class GradientOperator(WideOperator, StructuredOperator):
     """`base` is the float64 matrix of the values, and `dtype` that of the results.
 
     Its formula may see features of the inputs. `lifts` then holds diag(1, their Jacobian) for the rows and for the
@@ -34,24 +36,10 @@ class GradientOperator(StructuredOperator):
     """
 
     def __init__(self, base: KernelOperator, *lifts: Tensor, dtype: torch.dtype) -> None:
-        self.base, self._dtype = base, dtype
+        self.base = base
         self.lifts = [with_batch(lift, base.batch_shape, 3) for lift in lifts]
         self.outputs = lifts[0].shape[-1] if lifts else base.formula.num_axes + 1
         super().__init__(base, *self.lifts, dtype=dtype)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._dtype
-
-    def type(self, dtype: torch.dtype) -> GradientOperator:
-        return GradientOperator(self.base, *self.lifts, dtype=dtype)
-
-    def to(self, *args: Any, **kwargs: Any) -> GradientOperator:
-        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        return GradientOperator(*[part.to(target.device) for part in self._args], dtype=target.dtype)
-
-    def _like(self, base: KernelOperator, *lifts: Tensor) -> GradientOperator:
-        return GradientOperator(base, *lifts, dtype=self.dtype)
 
     def _size(self) -> torch.Size:
         return torch.Size([*self.base.batch_shape, *(size * self.outputs for size in self.base.matrix_shape)])
@@ -144,10 +132,7 @@ class GradientOperator(StructuredOperator):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.dim() == 1:
             return self.matmul(rhs)
-        if (rhs.dtype, rhs.device) != (self.dtype, self.device):
-            raise TypeError(
-                f"The right-hand side is {rhs.dtype} on {rhs.device}, and the matrix {self.dtype} on {self.device}."
-            )
+        self._check_vectors(rhs)
         base = self.base
         if is_symbolic(rhs) or not rhs.numel() or self._is_small():
             return pairwise.exact_matmul(self.to_dense(), rhs)
@@ -213,7 +198,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or is_symbolic(cotangent):
-            return None, *_slopes_of_dense(ctx, cotangent)
+            return None, *slopes_through(partial(_dense_product, ctx.base), ctx.saved_tensors, cotangent)
         (vectors, parameters, rows, columns), base = ctx.saved_tensors, ctx.base
         _, wants_vectors, wants_parameters, wants_rows, wants_columns = ctx.needs_input_grad
         sides, parameter_slopes, point_slopes = [(rows, cotangent), (columns, vectors)], None, []
@@ -229,13 +214,6 @@ class _Product(torch.autograd.Function):
         return None, vector_slopes, parameter_slopes, *point_slopes[::-1]
 
 
-def _slopes_of_dense(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
-    """Through the stored matrix, where the result must be differentiated or vectorised."""
-    higher_order = torch.is_grad_enabled()
-    with torch.enable_grad():
-        vectors, *others = inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-        matrix = GradientOperator(KernelOperator(*others, formula=ctx.base).type(torch.float64), dtype=vectors.dtype)
-        product = pairwise.exact_matmul(matrix.to_dense(), vectors.flatten(1, 2)).view(cotangent.shape)
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
-    slopes = iter(torch.autograd.grad(product, wanted, cotangent, create_graph=higher_order, allow_unused=True))
-    return [next(slopes) if tensor.requires_grad else None for tensor in inputs]
+def _dense_product(base: Formula, vectors: Tensor, *arguments: Tensor) -> Tensor:
+    matrix = GradientOperator(KernelOperator(*arguments, formula=base).type(torch.float64), dtype=vectors.dtype)
+    return pairwise.exact_matmul(matrix.to_dense(), vectors.flatten(1, 2)).unflatten(1, (-1, matrix.outputs))
