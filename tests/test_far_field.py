@@ -2,14 +2,16 @@
 
 import math
 
+import gps
 import gpytorch
 import pytest
 import torch
 from catalogue import BACKENDS, device_of
 
 import torchkernels as tk
-from torchkernels.backends import far_field, spatial
+from torchkernels.backends import layouts, spatial
 from torchkernels.backends.compiled import CompilerFailure
+from torchkernels.backends.far_field import planning, walk
 from torchkernels.testing import relative_error
 
 CONTRACT = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-12, 1e-10)}
@@ -18,10 +20,10 @@ CONTRACT = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-12, 1e-10)}
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(spatial, "MIN_SORTED_POINTS", {"cpu": 0, "cuda": 0})
-    monkeypatch.setattr(far_field, "MIN_FAR_PAIRS", {"cpu": 0, "cuda": 0})
-    monkeypatch.setattr(far_field, "_FAR_PAIRS", 0)
-    monkeypatch.setattr(far_field, "_MAX_DENSITY", 0.99)
-    monkeypatch.setattr("torchkernels.backends.interactions._TEST_COST", 0)
+    monkeypatch.setattr(planning, "SET_UP_COST", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(planning, "POINT_COSTS", (0, 0, 0))
+    monkeypatch.setattr(layouts, "MAX_DENSITY", 0.99)
+    monkeypatch.setattr(walk, "_TEST_COST", 0)
 
 
 class Hat(tk.DistanceKernel):
@@ -95,7 +97,7 @@ def test_formulas_in_the_plane(name):
 
 LINE = {
     "RQ": lambda: tk.RQKernel(lengthscale=0.002),
-    "times periodic": lambda: matern(0.05, 1.5) * tk.PeriodicKernel(period_length=0.013, lengthscale=10.0),
+    "times periodic": lambda: matern(0.05, 1.5) * tk.PeriodicKernel(period_length=0.013, lengthscale=1.0),
     "damped oscillation": lambda: tk.GaussianSpectralKernel(frequency=40.0, bandwidth=3.0),
     "oscillation": lambda: tk.WaveKernel(lengthscale=0.02),
     "a faint, fast oscillation": lambda: (
@@ -172,16 +174,8 @@ def test_the_approximation_is_symmetric():
     x, v = torch.rand(12001, 2, dtype=torch.float64), torch.randn(12001, 4, dtype=torch.float64)
     matrix = matern(0.3, 0.5)(x).evaluate_kernel()
     # In float64 arithmetic with float32's tolerance, any asymmetry of the approximation would stand out.
-    tiles = matrix._engine(matrix._flat())._layout
-    coarse = far_field.SortedTiles(
-        tiles.formula,
-        tiles.parameters,
-        tiles.rows,
-        tiles.rows,
-        backend=tiles.backend,
-        group=None,
-        precision=torch.float32,
-    )
+    engine = matrix._engine(matrix._flat())
+    coarse = layouts.arranged(engine.backend, None, torch.float32, engine.tiles)
     gram = v.mT @ coarse.matmul(v[None])[0]
     assert relative_error(gram, gram.mT) < 1e-13 < relative_error(gram, v.mT @ (matrix @ v))
 
@@ -196,13 +190,20 @@ def test_nan():
 
 @pytest.mark.parametrize("noise", [1e-4, 1e-6])
 def test_solves_at_little_noise(noise):
-    x = torch.rand(4000, 2)
+    x, test_x = torch.rand(4000, 2), torch.rand(2000, 2)
     y, kernel = (6 * x).sin().prod(1) + noise**0.5 * torch.randn(4000), matern(0.5, 1.5)
-    with torch.no_grad(), gpytorch.settings.max_cholesky_size(0), tk.settings.memory_budget(2**26):
-        matrix = kernel(x).evaluate_kernel()
-        solution = matrix.add_jitter(noise).solve(y).double()
-        assert matrix.density() < 0.5
-        assert relative_error(matrix.double().to_dense() @ solution + noise * solution, y.double()) < 2e-4
+    with gpytorch.settings.min_fixed_noise(0):
+        likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(y, noise))
+    with gps.iterative(), gpytorch.settings.skip_posterior_variances():
+        mean, _ = gps.predict(gps.ExactGP(x, y, kernel, likelihood), test_x)
+    with torch.no_grad():
+        assert kernel(x).evaluate_kernel().density() < 0.5
+        matrix, cross = kernel(x.double()).to_dense(), kernel(test_x.double(), x.double()).to_dense()
+    matrix.diagonal().add_(noise)
+    assert (
+        relative_error(mean, cross @ torch.cholesky_solve(y[:, None].double(), torch.linalg.cholesky(matrix))[:, 0])
+        < 1e-3
+    )
 
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name == "triton"])

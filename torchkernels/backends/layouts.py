@@ -10,24 +10,27 @@ from torch import Tensor
 from ..formula.splitting import Piece, split_by_axes
 from ..formula.terms import Formula
 from . import sharing
-from .far_field import SortedTiles, is_large
+from .far_field.planning import Planner, is_large
+from .far_field.tiles import PlannedTiles
 from .interface import Cotangent, LowRank, Tiles
 from .pieces import Gradient, Sum, make_tiles
 
-_MAX_SUMMED_DENSITY = 0.8  # Above it, one fused pass over all pairs is quicker than a pass for each summand.
+MAX_DENSITY = 0.9  # Above it, sorting the vectors takes what skipping saves.
 
 
 def arranged(backend: type[Tiles], group: Any, precision: torch.dtype, tiles: Tiles) -> Tiles:
     """`tiles` visits all pairs. `precision` is the dtype that results will have."""
 
     def one(*operands: Any) -> Tiles:
-        found = SortedTiles(*operands, backend=backend, group=group, precision=precision)
-        return found if found.pays() else _all_pairs(backend, group, make_tiles(backend, *operands))
+        planner = Planner(backend, make_tiles(backend, *operands), precision)
+        if planner.product and (planned := PlannedTiles(*operands, planner=planner, group=group)).density < MAX_DENSITY:
+            return planned
+        return _all_pairs(backend, group, planner.matrix)
 
     def member(formula: Formula, *operands: Tensor) -> Tiles:
         if pieces := split_by_axes(formula):
             summed = _ByAxes(formula, *operands, make=one)  # type: ignore[arg-type]
-            if summed.density * len(pieces) < _MAX_SUMMED_DENSITY:
+            if summed.density * len(pieces) < MAX_DENSITY:
                 return summed
         return one(formula, *operands)
 

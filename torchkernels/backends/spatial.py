@@ -48,6 +48,11 @@ class Tree:
         self.points = points.index_select(0, self.order)
         """The points in that order."""
 
+    @cached_property
+    def places(self) -> Tensor:
+        """Where each point comes in the order."""
+        return torch.empty_like(self.order).scatter_(0, self.order, torch.arange(self.size, device=self.order.device))
+
     def groups(self, height: int = 0) -> tuple[Tensor, ...]:
         """The indices of the points in each box of this height."""
         return self.order.split(self.leaf << height)

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .blocked import block_elements
-from .interface import TILE, ceil_div
-from .pairwise import exact_matmul
-from .spatial import Tree, split_into_tiles
-
-
-def chebyshev_angles(order: int, device: torch.device) -> Tensor:
-    """Those whose cosines are the nodes in [−1, 1]."""
-    return (torch.arange(order, dtype=torch.float64, device=device) + 0.5) * (math.pi / order)
+from ..blocked import block_elements
+from ..interface import TILE, ceil_div
+from ..pairwise import exact_matmul
+from ..spatial import Tree, split_into_tiles
+from .circles import Circles, nodes_and_weights
 
 
 def lagrange(nodes: Tensor, weights: Tensor, x: Tensor, dim: int) -> Tensor:
@@ -34,11 +30,13 @@ def padded_count(orders: tuple[int, ...]) -> int:
 class Grids:
     """`orders[axis]` nodes along each axis, in every box that holds more points than that makes."""
 
-    def __init__(self, tree: Tree, orders: tuple[int, ...]) -> None:
-        self.tree, self.orders, self.count = tree, orders, padded_count(orders)
+    def __init__(self, tree: Tree, orders: tuple[int, ...], circles: Circles) -> None:
+        self.tree, self.orders, self.circles, self.count = tree, orders, circles, padded_count(orders)
         self.lowest = (self.count // TILE).bit_length()
         """The least height that has grids."""
-        low, high = tree.corners[..., : 1 << max(0, tree.height - self.lowest + 1)].nan_to_num(0, 0, 0)
+        self.corners = circles.around(tree.corners)
+        """These, and the nodes, are in unrolled coordinates."""
+        low, high = self.corners[..., : 1 << max(0, tree.height - self.lowest + 1)].nan_to_num(0, 0, 0)
         # Nodes are rounded as the points are. The margin keeps them apart, however narrow or far out the box.
         eps, magnitude = torch.finfo(tree.points.dtype).eps, torch.maximum(low.abs(), high.abs())
         margins = magnitude.maximum(eps * magnitude[:, :1]) * (eps * max(orders) ** 2 / 4)
@@ -46,11 +44,15 @@ class Grids:
         self.nodes, self.weights = [], []
         """For each axis, (order, boxes) in float64."""
         for order, centre, half in zip(orders, centres, halves, strict=True):
-            nodes = (centre + half * chebyshev_angles(order, low.device).cos()[:, None]).to(tree.points.dtype).double()
+            angles = (torch.arange(order).to(low) + 0.5) * (math.pi / order)
+            nodes = (centre + half * angles.cos()[:, None]).to(tree.points.dtype).double()
             differences = (nodes[:, None] - nodes) * (2 / half)
             differences.diagonal().fill_(1)
             self.nodes.append(nodes)
             self.weights.append(differences.prod(1).reciprocal_())
+        for axis in circles.axes:
+            own = (part[:, None].expand_as(self.nodes[axis]) for part in nodes_and_weights(orders[axis], low.device))
+            self.nodes[axis], self.weights[axis] = own
 
     def polynomials(self, axis: int, boxes: Tensor | slice, x: Tensor) -> Tensor:
         """(boxes, order, count), at (boxes, count) coordinates."""
@@ -68,6 +70,7 @@ class Proxies:
         self.grids, self.tree, self.heights = grids, grids.tree, heights
         self.first = ceil_div(self.tree.size, TILE) * TILE
         """Where the grid points start."""
+        self._axes = [axis for axis, order in enumerate(grids.orders) if order > 1] or [0]
         self.levels = [self.tree.boxes(height) for height in heights]
         self.numbers = torch.cat([torch.arange(level.start, level.stop) for level in self.levels]).to(self.tree.order)
 
@@ -83,16 +86,19 @@ class Proxies:
         index = torch.arange(grids.count, device=own.device).clamp_max(math.prod(grids.orders) - 1)
         strides = [math.prod(grids.orders[axis + 1 :]) for axis in range(len(grids.orders))]
         axes = [
-            nodes.mT[self.numbers].to(own.dtype)[:, index // stride % len(nodes)]
+            nodes.mT[self.numbers][:, index // stride % len(nodes)]
             for nodes, stride in zip(grids.nodes, strides, strict=True)
         ]
-        return torch.cat([split_into_tiles(own).flatten(0, 1), torch.stack(axes, -1).flatten(0, 1)])
+        return torch.cat(
+            [split_into_tiles(own).flatten(0, 1), grids.circles.rolled(torch.stack(axes)).flatten(1).mT.to(own.dtype)]
+        )
 
     @cached_property
     def _bases(self) -> list[Tensor]:
         """For each axis, the polynomials of the lowest boxes at their own points."""
         coordinates = split_into_tiles(self.tree.points, TILE << self.heights[0]).permute(2, 0, 1).contiguous()
-        return [self.grids.polynomials(axis, self.levels[0], x) for axis, x in enumerate(coordinates)]
+        coordinates = self.grids.circles.unrolled(coordinates)
+        return [self.grids.polynomials(axis, self.levels[0], coordinates[axis]) for axis in self._axes]
 
     @cached_property
     def _transfers(self) -> list[list[Tensor]]:
@@ -100,8 +106,8 @@ class Proxies:
         sizes = [level.stop - level.start for level in self.levels[:-1]]
         boxes = self.numbers[: sum(sizes)]
         by_axis = [
-            self.grids.polynomials(axis, boxes // 2, nodes.mT[boxes]).to(self.tree.points.dtype).split(sizes)
-            for axis, nodes in enumerate(self.grids.nodes)
+            self.grids.polynomials(axis, boxes // 2, self.grids.nodes[axis].mT[boxes]).to(self.tree.points).split(sizes)
+            for axis in self._axes
         ]
         return [list(factors) for factors in zip(*by_axis, strict=True)]
 
@@ -124,10 +130,11 @@ class Proxies:
         return values.view(shape)
 
     def gather(self, vectors: Tensor) -> Tensor:
-        """From (n, columns) in the tree's order, weights for all `points`."""
+        """From (n, columns) in the points' first order, weights for all `points`."""
         columns, count, size = vectors.shape[1], math.prod(self.grids.orders), TILE << self.heights[0]
-        result = vectors.new_zeros(max(len(self.points), ceil_div(len(vectors), size) * size), columns)
-        result[: len(vectors)] = vectors
+        result = vectors.new_empty(max(len(self.points), ceil_div(len(vectors), size) * size), columns)
+        torch.index_select(vectors, 0, self.tree.order, out=result[: len(vectors)])
+        result[len(vectors) :] = 0
         own = result[: ceil_div(len(vectors), size) * size].view(-1, size, columns)
         weights = vectors.new_empty(len(own), count, columns)
         for run, products, last in self._blocks(columns):

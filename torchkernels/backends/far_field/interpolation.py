@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from ..formula.slopes import Functions
-from . import ranges
-from .blocked import block_elements
-from .proxies import Grids, chebyshev_angles, lagrange
+from ...formula.slopes import Functions
+from .. import ranges
+from ..blocked import block_elements
+from .circles import Circles
+from .proxies import Grids, lagrange
 
-UNRESOLVED = 32
-"""The order of the survey, and its answer for an axis that needs at least as many nodes."""
+_SURVEYED = 64  # Angles on a circle. Their cosines are the Chebyshev nodes of a line.
+UNRESOLVED_PHASE = _SURVEYED - 4
 _ROUNDING = 16 * torch.finfo(torch.float64).eps  # The tests' own, relative to the values on a line.
 _CHECKS = (
     3  # On a line: both ends, where a smooth function's error peaks, and the point that the line was drawn through.
@@ -37,24 +38,32 @@ def _on_lines(through: Tensor, lines: list[Tensor]) -> Tensor:
     return points
 
 
-def survey(functions: Functions, parameters: Tensor, corners: Tensor, anchors: Tensor, allowed: Tensor) -> list[int]:
+def survey(
+    functions: Functions, parameters: Tensor, circles: Circles, corners: Tensor, anchors: Tensor, allowed: Tensor
+) -> list[int]:
     """For each axis, the order that serves across all of the (2, axes) `corners`, as seen from (axes, count) points."""
+    partners = torch.cat([anchors, anchors.roll(1, 1)], 1)
+    anchors, corners = circles.unrolled(anchors).repeat(1, 2), circles.around(corners)
     centres, halves = corners.mean(0)[:, None], corners.diff(dim=0).mT / 2
-    angles, degrees = chebyshev_angles(UNRESOLVED, anchors.device), torch.arange(UNRESOLVED, device=anchors.device)
-    anchors, partners = anchors.repeat(1, 2), torch.cat([anchors, anchors.roll(1, 1)], 1)
-    lines = (centres + halves * angles.cos())[..., None].expand(-1, -1, anchors.shape[1])
-    points = _on_lines(anchors, list(torch.cat([lines, anchors[:, None]], 1)))
+    angles = torch.arange(_SURVEYED).to(anchors) * (2 * math.pi / _SURVEYED)
+    lines, places = centres + halves * angles.cos(), ((anchors - centres) / halves).nan_to_num(0).clamp(-1, 1).acos()
+    for axis in circles.axes:
+        lines[axis], places[axis] = (angles / 2).tan(), 2 * anchors[axis].atan()
+    lines = torch.cat([lines[..., None].expand(-1, -1, anchors.shape[1]), anchors[:, None]], 1)
+    points = circles.rolled(_on_lines(anchors, list(lines)))
     found = ranges.values(functions, parameters, points, partners[:, None]).unflatten(1, (len(anchors), -1))
-    transform = (degrees[:, None] * angles).cos() * ((1 + (degrees > 0)) / UNRESOLVED)[:, None]
-    coefficients = transform @ found[:, :, :-1]
-    # A peak at the anchor may be too narrow for any node to meet.
-    places = ((anchors - centres) / halves).nan_to_num(0).clamp(-1, 1).acos()
-    missed = (coefficients * (degrees[:, None] * places[:, None]).cos()).sum(2) - found[:, :, -1]
-    errors = 2 * coefficients.abs().flip(2).cummax(2).values.flip(2) + missed.abs()[:, :, None]
-    limits = torch.maximum(
-        _LINE_ERROR * allowed[:, None, None, None], 4 * _ROUNDING * found.abs().amax(2, keepdim=True)
+    degrees = torch.arange(_SURVEYED // 2).to(anchors)[:, None]
+    multiples = angles[(degrees * torch.arange(_SURVEYED).to(anchors)).long() % _SURVEYED]
+    cosines, sines = (
+        wave(multiples) * ((1 + degrees.sign()) / _SURVEYED) @ found[:, :, :-1] for wave in (torch.cos, torch.sin)
     )
-    return (~(errors <= limits)).sum(2).amax((0, 2)).clamp_min(1).tolist()
+    # A peak at the anchor may be too narrow for any node to meet.
+    phases = degrees * places[:, None]
+    missed = (cosines * phases.cos() + sines * phases.sin()).sum(2, keepdim=True) - found[:, :, -1:]
+    errors = 2 * cosines.hypot(sines).flip(2).cummax(2).values + missed.abs()
+    limits = torch.maximum(_LINE_ERROR * allowed.view(-1, 1, 1, 1), 4 * _ROUNDING * found.abs().amax(2, keepdim=True))
+    needed = (~(errors <= limits)).sum(2).amax((0, 2)).clamp_min(1).tolist()
+    return [2 * order - 1 if axis in circles.axes else order for axis, order in enumerate(needed)]
 
 
 def fits(
@@ -66,8 +75,11 @@ def fits(
     allowed: Tensor,
     as_rows: bool,
 ) -> Tensor:
-    """Whether the grids of `boxes` serve towards the boxes with the (2, axes, pairs) corners `others`."""
-    corners = grids.tree.corners[..., boxes]
+    """Whether the grids of `boxes` serve towards the boxes with the (2, axes, pairs) corners `others`.
+
+    `allowed` is the root mean square error, for each function and pair.
+    """
+    corners = grids.corners[..., boxes]
     # Kernels are roughest where the points are closest.
     meeting = torch.lerp(torch.maximum(corners[0], others[0]), torch.minimum(corners[1], others[1]), _OFF_CENTRE)
     closest = meeting.clamp(*corners), meeting.clamp(*others)
@@ -83,7 +95,7 @@ def fits(
     for (here, there), factor in ((inward, worst), (closest, worst), (anywhere, _LINE_ERROR)):
         verdicts = [
             _fits_on_lines(
-                functions, parameters, grids, boxes[run], here[:, run], there[:, run], allowed * factor, as_rows
+                functions, parameters, grids, boxes[run], here[:, run], there[:, run], allowed[:, run] * factor, as_rows
             )
             for run in waiting.split(step)
         ]
@@ -103,13 +115,13 @@ def _fits_on_lines(
     allowed: Tensor,
     as_rows: bool,
 ) -> Tensor:
-    checks = torch.cat([grids.tree.corners[..., boxes], here[None]])
+    checks = torch.cat([grids.corners[..., boxes], here[None]])
     lines = [torch.cat([checks[:, axis], nodes[:, boxes]]) for axis, nodes in enumerate(grids.nodes)]
-    points = _on_lines(here, lines), there[:, None]
+    points = grids.circles.rolled(_on_lines(here, lines)), grids.circles.rolled(there[:, None])
     found = ranges.values(functions, parameters, *(points if as_rows else points[::-1]))
     passed = torch.ones_like(boxes, dtype=torch.bool)
     for line, weights, own in zip(lines, grids.weights, found.split([len(line) for line in lines], 1), strict=True):
         basis = lagrange(line[_CHECKS:], weights[:, boxes], line[:_CHECKS, None], 1)
         errors = (basis * own[:, None, _CHECKS:]).sum(2).sub_(own[:, :_CHECKS]).abs_().amax(1)
-        passed &= (errors - _ROUNDING * own.abs().amax(1) <= allowed[:, None]).all(0)
+        passed &= (errors - _ROUNDING * own.abs().amax(1) <= allowed).all(0)
     return passed

@@ -1,62 +1,29 @@
 """Walks down two trees, and sorts their pairs of boxes into those that are skipped, far and near."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..formula import slopes
-from ..formula.terms import Formula
-from . import interpolation, ranges
-from .interface import TILE, Runs, ceil_div
+from ...formula import slopes
+from ...formula.terms import Formula
+from .. import ranges
+from ..interface import TILE, Runs, ceil_div
+from ..spatial import Tree
+from . import interpolation
 from .proxies import Grids
-from .spatial import Tree
 
-_SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 48
 _MAX_PAIRS = 2**22  # Of boxes, at one step. So many are small enough.
-_FIRST_HEIGHTS = {
-    "cpu": 5,
-    "cuda": 10,
-}  # Without grids, the walk starts this far below the roots. A GPU wants few steps.
+_FIRST_HEIGHTS = {"cpu": 6, "cuda": 10}  # How far below the roots a walk without grids starts. A GPU wants few steps.
 _STRIDE = 2  # Heights per step, without grids.
-_TEST_COST = 20_000  # Of a pair of boxes, in entries of a product.
-_WASTED_SHARE = 0.02  # Of a product over all pairs: what tests may take while they settle little.
-
-
-class Sample(NamedTuple):
-    """Pairs of (axes, count) points, mostly close ones, and the share of all pairs that each stands for."""
-
-    x: Tensor
-    y: Tensor
-    shares: Tensor
-
-    def values(self, functions: slopes.Functions, parameters: Tensor) -> Tensor:
-        return ranges.values(functions, parameters, self.x, self.y).nan_to_num_(0, 0, 0)
-
-    def typical(self, values: Tensor) -> Tensor:
-        """The root mean square of each function's `values` over all pairs."""
-        return torch.linalg.vector_norm(values * self.shares.sqrt(), dim=1)
-
-
-def sample(rows: Tree, columns: Tree, scales: Tensor) -> Sample:
-    device, size = rows.order.device, columns.size
-    chosen = (torch.arange(_SAMPLED_ROWS, device=device) * 2 + 1) * rows.size // (2 * _SAMPLED_ROWS)
-    x, home = rows.points[chosen].mT.double(), chosen
-    if rows is not columns:
-        centres = columns.corners[..., columns.boxes(0)].mean(0)
-        here, there = ((side - centres[:, :1]).mT * scales for side in (x, centres))
-        home = torch.cdist(here, there).argmin(1) * TILE + TILE // 2
-    # Steps from there along the columns' order, evenly spread in their logarithm, so that any range is met.
-    fractions, signs = interpolation.scattered(_SAMPLED_ROWS * _SAMPLED_COLUMNS, 2, device).view(2, _SAMPLED_ROWS, -1)
-    steps = ((size + 1) ** fractions).floor()
-    shares = 2 * math.log(size + 1) / (1 / steps).log1p() / (_SAMPLED_COLUMNS - 1)
-    steps[:, 0], shares[:, 0] = 0, 1
-    index = home[:, None] + steps.where(signs < 0.5, -steps).long()
-    shares *= ((index >= 0) & (index < size)) / (_SAMPLED_ROWS * size)
-    y = columns.points[index.clamp(0, size - 1).flatten()].mT.double().contiguous()
-    return Sample(x.repeat_interleave(_SAMPLED_COLUMNS, 1), y, shares.flatten())
+_EASY_SIZE = (
+    4  # In points per grid point. Larger boxes are held to a smaller error, which costs little, as they are few.
+)
+_STRICTEST = 1 / 30  # Beyond this, the rounding of float32 is the larger.
+_TEST_COST = 10_000  # Of a pair of boxes that fails, in entries of a product.
+_HOPELESS = 0.75  # Of all pairs, still unsettled.
+_WASTED_SHARE = 0.05  # Of a product over all pairs: what tests may take while that lasts.
 
 
 class Limits(NamedTuple):
@@ -100,8 +67,6 @@ class Walk(NamedTuple):
         while pairs.shape[1]:
             pairs = self._without_negligible(pairs)
             has_grid = self._heights(pairs) >= lowest
-            if pairs.shape[1] * _TEST_COST > _WASTED_SHARE * everything and 2 * self._area(pairs) > everything:
-                return None
             settled = ~has_grid.any(0) | (pairs.shape[1] > _MAX_PAIRS)
             near.append(pairs[:, settled])
             pairs, has_grid = pairs[:, ~settled], has_grid[:, ~settled]
@@ -109,6 +74,9 @@ class Walk(NamedTuple):
             settled = ~fails.any(0)
             far.append(pairs[:, settled])
             pairs = self._split(pairs[:, ~settled], fails[:, ~settled].long(), 1)
+            tested = int((self._heights(pairs) >= lowest).any(0).sum())
+            if tested * _TEST_COST > _WASTED_SHARE * everything and self._area(pairs) > _HOPELESS * everything:
+                return None
         return self._mirrored(torch.cat(near, 1), torch.cat(far, 1))
 
     @property
@@ -162,19 +130,22 @@ class Walk(NamedTuple):
     def _failures(self, pairs: Tensor, has_grid: Tensor, grids: tuple[Grids, Grids], tolerated: Limits) -> Tensor:
         """Which box of each pair must be split."""
         smooth = ~ranges.kinked(self.formula, self.parameters, *self._corners(pairs))
+        # An interpolant's errors are smooth, so in the matrix's norm, which a solver sees, they grow with the boxes.
+        sizes = (TILE << self._heights(pairs)).double().prod(0).sqrt()
+        allowed = tolerated.allowed[:, None] * (_EASY_SIZE * grids[0].count / sizes).clamp(_STRICTEST, 1)
         tested, fails = has_grid & smooth, has_grid.clone()
         # A symmetric matrix takes both sides in one go.
         for sides in [slice(0, 2)] if self._symmetric else [slice(0, 1), slice(1, 2)]:
             own, side = tested[sides], sides.start
             if own.any():
-                others = self.trees[1 - side].corners[..., pairs.flip(0)[sides][own]]
+                others = grids[1 - side].corners[..., pairs.flip(0)[sides][own]]
                 fails[sides][own] = ~interpolation.fits(
                     tolerated.functions,
                     self.parameters,
                     grids[side],
                     pairs[sides][own],
                     others,
-                    tolerated.allowed,
+                    allowed[:, own.nonzero()[:, 1]],
                     not side,
                 )
         return fails | (fails.flip(0) & (pairs[0] == pairs[1])) if self._symmetric else fails

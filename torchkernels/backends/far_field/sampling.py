@@ -1,0 +1,57 @@
+"""Estimates the size of a matrix's entries from a few thousand of them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...formula import slopes
+from .. import ranges
+from ..interface import TILE
+from ..spatial import Tree
+from . import interpolation
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 32
+_MAX_CUT = (
+    10  # Times the tolerance. Even if the sample misleads, skipping then errs by a fifth of the contract at most.
+)
+
+
+class Sample(NamedTuple):
+    """Pairs of (axes, count) points, mostly close ones, and the share of all pairs that each stands for."""
+
+    x: Tensor
+    y: Tensor
+    shares: Tensor
+
+    def magnitudes(self, functions: slopes.Functions, parameters: Tensor) -> Tensor:
+        return ranges.values(functions, parameters, self.x, self.y).nan_to_num_(0, 0, 0).abs_()
+
+    def typical(self, values: Tensor) -> Tensor:
+        """The root mean square of each function's `values` over all pairs."""
+        return torch.linalg.vector_norm(values * self.shares.sqrt(), dim=1)
+
+    def cuts(self, magnitudes: Tensor, allowed: Tensor) -> Tensor:
+        """The largest entry to leave out, for an `allowed` root mean square error. Few in a steep tail are near it."""
+        highest = allowed * _MAX_CUT
+        return highest.where(self.typical(magnitudes * (magnitudes <= highest[:, None])) <= allowed, allowed)
+
+
+def sample(rows: Tree, columns: Tree, scales: Tensor) -> Sample:
+    device, size = rows.order.device, columns.size
+    chosen = (torch.arange(_SAMPLED_ROWS, device=device) * 2 + 1) * rows.size // (2 * _SAMPLED_ROWS)
+    x, home = rows.points[chosen].mT.double(), chosen
+    if rows is not columns:
+        centres = columns.corners[..., columns.boxes(0)].mean(0)
+        here, there = ((side - centres[:, :1]).mT * scales for side in (x, centres))
+        home = torch.cdist(here, there).argmin(1) * TILE + TILE // 2
+    # Steps from there along the columns' order, evenly spread in their logarithm, so that any range is met.
+    fractions, signs = interpolation.scattered(_SAMPLED_ROWS * _SAMPLED_COLUMNS, 2, device).view(2, _SAMPLED_ROWS, -1)
+    steps = ((size + 1) ** fractions).floor()
+    shares = 2 * math.log(size + 1) / (1 / steps).log1p() / (_SAMPLED_COLUMNS - 1)
+    steps[:, 0], shares[:, 0] = 0, 1
+    index = home[:, None] + steps.where(signs < 0.5, -steps).long()
+    shares *= ((index >= 0) & (index < size)) / (_SAMPLED_ROWS * size)
+    y = columns.points[index.clamp(0, size - 1).flatten()].mT.double().contiguous()
+    return Sample(x.repeat_interleave(_SAMPLED_COLUMNS, 1), y, shares.flatten())
