@@ -14,6 +14,9 @@ EXAMPLES = {
     "batched_covariances": (r"order: \[(\S+),", 0.2, 0.3),
     "variational_classifier": (r"accuracy: (\S+)%", 92, 100),
     "bayesian_optimisation": (r"evaluations: (\S+)", 0.39, 0.7),
+    "values_and_gradients": (r"and gradients: (\S+)", 0, 0.04),
+    "globe": (r"on the sphere: (\S+),", 0, 0.35),
+    "varying_lengthscale": (r"a varying lengthscale: (\S+)", 0, 0.18),
     "custom_kernel": (r"Fitted: .*beta=([\d.]+)", 0.7, 1),
 }
 

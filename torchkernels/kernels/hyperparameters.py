@@ -58,7 +58,8 @@ class Hyperparameter:
             return
         for given, kind, suffix in ((prior, Prior, "prior"), (constraint, Interval, "constraint")):
             if given is not None and not isinstance(given, kind):
-                raise TypeError(f"{self.name}_{suffix} must be a GPyTorch {kind.__name__}, not {type(given).__name__}.")
+                expected = f"gpytorch.{suffix}s.{kind.__name__}"
+                raise TypeError(f"Expected {expected} but got {type(given).__name__} for {self.name}_{suffix}.")
         if constraint is None:
             constraint = Positive() if self.constraint is None else deepcopy(self.constraint)
         raw = torch.nn.Parameter(torch.zeros((*kernel._batch_shape, *self.event_shape(kernel))))
