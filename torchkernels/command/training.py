@@ -16,7 +16,7 @@ from .model import Model
 from .ranks import from_leader, leads, report
 from .storage import StorageError, load, store
 
-# An Adam step on n points takes roughly n / POINTS_PER_SECOND seconds on two cores: elevators, 14,939 points, takes 1.
+# A rough pace of Adam on two cores, from a step on elevators. It only spaces the checkpoints.
 POINTS_PER_SECOND = 15_000
 # By then nine steps in ten reuse the solver's plan, and a longer stretch gains little.
 MOST_STEPS_BETWEEN_CHECKPOINTS = 10
