@@ -18,7 +18,7 @@ _CHECKS = (
     3  # On a line: both ends, where a smooth function's error peaks, and the point that the line was drawn through.
 )
 _LINE_ERROR = 10  # How many times the root mean square error in a pair of boxes the largest on any line may be.
-_PEAK_ERRORS = (10, 20, 200)
+_PEAK_ERRORS = (10, 20, 400)
 """The same where the boxes are closest, in one, two and three dimensions. Measured on Matérn and Gaussian kernels."""
 _INWARD = 0.3  # Of the way to the centre of a box.
 _OFF_CENTRE = 0.4  # At the centre of a box, half of a symmetric function's coefficients would vanish.

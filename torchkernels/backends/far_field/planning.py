@@ -24,6 +24,7 @@ _GRADIENT_TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-12}  # A hundredth
 _WIDENED_TABLE = 3e-8  # A table that was made in float32 steps by so much from piece to piece, in float64 too.
 _CHECK_MARGIN = 15  # Times the tolerance. It leaves room for rounding, and is under a third of the contract.
 _CHECKED_ROWS = 64
+_STRICTNESSES = (1, 10)  # A plan that fails the check is made once more, with the tolerance divided by this.
 _TYPICAL_SHARE = 0.05  # Of the peak: a guess at the root mean square entry, for what is decided before the tree.
 _ANCHORS = 16
 
@@ -128,6 +129,7 @@ class Planner:
             and self.parameters.equal(self.parameters.float().double())
         ):
             self.precision, self.tolerance = torch.float32, _WIDENED_TABLE
+        self._strictness = _STRICTNESSES[0]
         self._points = [matrix.rows[0]] if matrix.rows is matrix.columns else [matrix.rows[0], matrix.columns[0]]
 
     @cached_property
@@ -135,9 +137,12 @@ class Planner:
         """None if all pairs had better be visited as they are."""
         if not (is_large(self.matrix) and math.isfinite(self._extent.sum() + self.parameters.sum())):
             return None
-        plan = self._interpolating("product") if self._may_interpolate else None
-        if plan and self._agrees(plan):
-            return plan
+        for strictness in _STRICTNESSES if self._may_interpolate else ():
+            self._strictness = strictness
+            if not (plan := self._interpolating("product")):
+                break
+            if self._agrees(plan):
+                return plan
         return self._skipping(self._skipped_by) if self._dies_out() else None
 
     def gradient(self, task: slopes.Task) -> Plan:
@@ -270,6 +275,7 @@ class Planner:
         if not self._pays(share):
             return None
         tolerated, circles = self._limits(slopes.summed(self.formula, task), task)[0], self._survey[0]
+        tolerated.allowed.div_(self._strictness)
         orders = self._orders(self._needed(tolerated, circles))
         grids = [Grids(tree, orders, circles) for tree in self._trees]
         if not (found := walk.interpolating((grids[0], grids[-1]), tolerated)):
@@ -285,4 +291,9 @@ class Planner:
         found = plan.rows.scatter(plan.tiles(self.backend, matrix).matmul(plan.columns.gather(rhs)))
         rows = make_tiles(self.backend, self.formula, matrix.parameters, matrix.rows[:, chosen], matrix.columns)
         error, size = (part.double().square().mean().sqrt() for part in (found[:, chosen] - rows.matmul(rhs), found))
+        # Under a long lengthscale all rows are alike, and may by chance be small.
+        entries = self._sample.magnitudes(
+            slopes.Functions(self.formula.terms, (self.formula.profile,)), self.parameters
+        )
+        size = size.maximum(self._sample.typical(entries) * math.sqrt(m))
         return bool(error <= _CHECK_MARGIN * self.tolerance * size < math.inf)
