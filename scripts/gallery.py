@@ -17,9 +17,12 @@ KERNELS = {
     "GammaExponential(1.6)": tk.GammaExponentialKernel(gamma=1.6),
     "GammaRational(beta=0.3)": tk.GammaRationalKernel(beta=0.3, gamma=1.6),
     "StudentT(0.5)": tk.StudentTKernel(degree=0.5),
+    "PiecewisePolynomial(q=1)": tk.PiecewisePolynomialKernel(1, lengthscale=2),
     "Wave": tk.WaveKernel(lengthscale=0.3),
     "Periodic": tk.PeriodicKernel(period_length=3, lengthscale=1),
     "GaussianSpectral": tk.GaussianSpectralKernel(frequency=0.8, bandwidth=0.08),
+    "SpectralMixture": tk.SpectralMixtureKernel(2, mixture_means=[0.2, 1.3], mixture_scales=0.05, mixture_weights=0.5),
+    "Cosine": tk.CosineKernel(period_length=1.5),
     "Wavelet": tk.WaveletKernel(),
     "Linear": tk.LinearKernel(offset=1),
     "Polynomial": tk.PolynomialKernel(variance=0.1),
@@ -31,8 +34,8 @@ KERNELS = {
 
 def main() -> None:
     torch.manual_seed(0)
-    x, figure = torch.linspace(-4, 6, 501, dtype=torch.float64), Figure(figsize=(13, 9.5), layout="constrained")
-    for panel, (name, kernel) in zip(figure.subfigures(6, 3).flat, KERNELS.items(), strict=True):
+    x, figure = torch.linspace(-4, 6, 501, dtype=torch.float64), Figure(figsize=(13, 11), layout="constrained")
+    for panel, (name, kernel) in zip(figure.subfigures(7, 3).flat, KERNELS.items(), strict=True):
         profile, samples = panel.subplots(1, 2, width_ratios=(2, 3))
         with torch.no_grad():
             profile.plot(x, kernel(x, x.new_ones(1)).to_dense(), color="black", linewidth=1)

@@ -60,6 +60,12 @@ class Written(tk.DistanceKernel):
         self.formula = formula
 
 
+class OfAngles(tk.FormulaKernel):
+    def express(self, pair):
+        cosine = pair.dot(features=lambda x: x / x.norm(dim=-1, keepdim=True))
+        return pair.apply(lambda t: torch.exp(-(t.clamp(max=1).acos() ** 2)), cosine)
+
+
 def matern_3_2(r):
     return (1 + 3**0.5 * r) * torch.exp(-(3**0.5) * r)
 
@@ -104,6 +110,7 @@ def test_near_points_keep_their_digits_in_float32():
     [
         *[lambda name=name: BASES[name].make(3) for name in sorted(ROUGH)],
         lambda: tk.MaternKernel(1.0),
+        OfAngles,
         lambda: tk.PiecewisePolynomialKernel(0),
         lambda: tk.RBFKernel() * tk.ScaleKernel(tk.MaternKernel(0.5)),
         lambda: Written(lambda r: torch.where(r == 0, 1, r.sin() / r)),
@@ -179,6 +186,13 @@ def test_second_derivatives_transforms_and_inference_mode():
     with torch.inference_mode():
         found = kernel(x.clone()).to_dense()
     assert torch.equal(found, kernel(x).to_dense())
+
+
+def test_each_task_has_its_gradients():
+    kernel, x = tk.MultitaskKernel(tk.RBFKernelGrad(), 2), torch.rand(4, 2)
+    wanted = torch.kron(stock.RBFKernelGrad()(x).to_dense(), kernel.task_covar_module._eval_covar_matrix())
+    assert kernel(x).shape == wanted.shape
+    assert relative_error(kernel(x).to_dense(), wanted) < 1e-6
 
 
 def test_on_a_device_without_float64():

@@ -119,6 +119,19 @@ def test_a_formula_that_is_not_elementwise_is_refused():
         tk.WaveletKernel(lambda u: u.sum())(torch.randn(4, 1)).to_dense()
 
 
+@pytest.mark.parametrize(
+    ("express", "message"),
+    [
+        (lambda pair: pair.distance(torch.ones(3)), "3 weights do not fit 2 axes"),
+        (lambda pair: pair.dot(features=lambda x: x.sum(-1)), "a row for each point"),
+        (lambda pair: pair.apply(lambda r, a: a * r, pair.distance(), a=torch.ones(2)), r"a must have shape"),
+    ],
+)
+def test_mistakes_in_a_general_kernel_are_named(express, message):
+    with pytest.raises(ValueError, match=message):
+        type("Own", (tk.FormulaKernel,), {"express": staticmethod(express)})()(torch.rand(5, 2)).to_dense()
+
+
 def test_a_subclass_with_a_new_formula_inherits_no_promises():
     class Growing(tk.RBFKernel):
         def formula(self, r):

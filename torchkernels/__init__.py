@@ -34,6 +34,7 @@ from .kernels.radial import (
 )
 from .kernels.spectral_mixture import SpectralMixtureKernel
 from .kernels.spherical import SphericalKernel
+from .sampling import sample_paths
 
 __all__ = [
     "AdditiveKernel",
@@ -92,5 +93,6 @@ __all__ = [
     "dynaml",
     "fit",
     "mlkernels",
+    "sample_paths",
     "settings",
 ]

@@ -1,4 +1,4 @@
-"""Times spectral mixtures, gradients, SGPR and other kernels. From scripts/: python -m benchmarking.more_kernels PART"""
+"""Times spectral mixtures, gradients, SGPR and more. From scripts/: python -m benchmarking.more_kernels PART"""
 
 import argparse
 import resource

@@ -9,6 +9,7 @@ from .primitives import PRIMITIVES, derivative
 
 _RADIUS = node("radius")
 _KINK = 1e-6  # Of the curvature. A slope at 0 that is smaller is what rounding left of terms that cancel.
+_ROUNDING = 1e-12  # What float64 may leave of a sum that is 0, relative to its terms.
 _UNDEFINED_AT_ZERO = ("log", "log2", "finite_log2", "abs", "if_less", "if_equal")
 # Squared distances under which the limit stands in for the formula.
 _OVERFLOW_IN_FLOAT32, _OVERFLOW_IN_FLOAT64 = 1e-20, 1e-80  # Three derivatives of a root, or of a logarithm.
@@ -121,13 +122,25 @@ def _has_no_plateau(limit: Expr, near: Expr, far: Expr) -> Expr:
     return if_equal(limit, 0, if_less(absolute(far) / 2, absolute(near), 0, 1), 1)
 
 
+def _keeps_clear(call: Expr, squared: tuple[Expr, ...]) -> Expr:
+    """Whether no dot product takes `call` to its singularity, as in acos(xᵀy). It has no series in a distance there."""
+    argument = call.args[0]
+    others = [found for found in ordered([argument]) if found.op == "quantity" and found not in squared]
+    if not others or _at_zero(argument, *squared) is ZERO:
+        return ONE
+    gap = 1 - absolute(argument) if call.op in ("asin", "acos") else absolute(argument)
+    reach = sum((absolute(derivative(argument, found) * found) for found in others), ZERO)
+    return if_less(_ROUNDING * reach, gap, 1, 0)
+
+
 def continued(profile: Expr, squared: tuple[Expr, ...]) -> Continued:
     """Gives each largest part of `profile` that is singular in just one `squared` distance a branch for near pairs."""
     singular = {symbol: kinds for symbol in squared if (kinds := _singularities(profile, symbol))}
     under: dict[Expr, set[Expr]] = {}
     for found in ordered([profile]):
         under[found] = {found} if found in singular else set().union(*[under[arg] for arg in found.args])
-    conditions: list[Expr] = []
+    conditions = [_keeps_clear(found, squared) for found in under if found.op in ("sqrt", "pow", "asin", "acos")]
+    conditions = [condition for condition in conditions if condition is not ONE]
 
     @cache
     def mended(part: Expr) -> Expr:

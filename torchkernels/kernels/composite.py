@@ -228,6 +228,9 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.data_covar_module, self.active_count(num_dims))
 
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.num_tasks * self.data_covar_module.num_outputs_per_input(x1, x2)
+
     def child_kernels(self) -> list[AnyKernel]:
         return [self.data_covar_module]
 

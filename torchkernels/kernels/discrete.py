@@ -12,6 +12,7 @@ from torch import Tensor
 from ..batching import common_shape, with_batch
 from ..formula.graph import Expr, node
 from ..operators.exact import ExactOperator, adopt
+from ..private import is_symbolic
 from .base import FormulaKernel
 from .dot_product import positive_integer
 from .hyperparameters import Hyperparameter, Value
@@ -76,11 +77,11 @@ class IndexKernel(FormulaKernel, gpytorch.kernels.IndexKernel):
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         variances, count = values["var"], values["var"].shape[-1]
-        for side in pair.points:
+        for side in () if is_symbolic() else pair.points:
             if not ((side > -1) & (side < count)).all():
                 low, high = (bound.item() for bound in side.aminmax())
                 raise ValueError(f"IndexKernel has tasks 0 to {count - 1}, but the input runs from {low} to {high}.")
-        shared = pair.dot(features=lambda tasks: _rows(values["factor"], tasks))
+        shared = pair.dot(features=lambda tasks: _rows(values["factor"], tasks)) if values["factor"].numel() else 0
         if count <= _MAX_ONE_HOT_TASKS or pair.num_dims > 1:
             identity = torch.eye(count, device=variances.device)
             return shared + pair.dot(variances, lambda tasks: _rows(identity, tasks))

@@ -70,7 +70,7 @@ class _WithGradients(Kernel):
             # Parameters that are not finite are for the solver to report.
             if (pairwise.entries(check, parameters, point, point).bool() | ~parameters.isfinite().all(-1)).all():
                 return
-            cause = "its second derivative at zero distance is infinite, or a branch of its formula hides it"
+            cause = "its curvature at zero distance is infinite, or hidden by a branch or by a root of dot products"
         raise ValueError(
             f"{self} is too rough to have derivatives: {cause}. Use a smooth kernel, such as RBFKernel or "
             "MaternKernel with nu > 1. A learnable exponent must be fixed at 2."

@@ -11,6 +11,7 @@ from ..hardware import has_float64
 from ..operators.exact import ExactOperator
 from ..operators.hosted import to_host
 from ..operators.kernel import KernelOperator
+from ..private import is_symbolic
 from .base import Kernel
 from .composite import child_operator, takes_float64, validity
 from .lazy import result_dtype
@@ -19,7 +20,7 @@ from .lazy import result_dtype
 def _on_unit_sphere(degrees: Tensor) -> Tensor:
     """In float64. All names of one place, such as any longitude at a pole, give the same bits."""
     longitude, latitude = degrees.double().unbind(-1)
-    if (beyond := latitude.abs() > 90).any():
+    if not is_symbolic() and (beyond := latitude.abs() > 90).any():
         raise ValueError(
             f"A latitude must be in [-90, 90], not {latitude[beyond][0].item():g}. "
             "SphericalKernel takes longitude and then latitude, in degrees."

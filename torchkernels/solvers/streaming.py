@@ -43,7 +43,7 @@ def _block(tall: LinearOperator, run: slice) -> Tensor:
 
 
 def by_runs(function: Callable[[Any, slice], Tensor], operator: LinearOperator, tall: LinearOperator) -> Tensor:
-    """`function(operator, run)` for runs of `tall`'s rows, joined. The backward pass evaluates each again."""
+    """A value for each row, from `function(operator, run)` on runs of `tall`'s rows. Backward passes repeat them."""
     runs = _runs(tall)
     if len(runs) < 2 or is_symbolic():
         return function(operator, slice(None))
@@ -60,7 +60,11 @@ class _ByRuns(torch.autograd.Function):
         ctx.function, ctx.tree, ctx.runs, ctx.settings = function, tree, runs, settings.current()
         ctx.save_for_backward(*tensors)
         operator = tree(*tensors)
-        return torch.cat([function(operator, run) for run in runs], -1)
+        # Filled in place: small results that stayed between the blocks would keep their memory from being reused.
+        result = tensors[0].new_empty(operator.shape[:-1])
+        for run in runs:
+            result[..., run] = function(operator, run)
+        return result
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
@@ -127,16 +131,16 @@ def _by_blocks(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
     pull = solve_root(root, cotangent + cotangent.mT, transposed=True)
     root_slope = -(pull @ total).tril() if wants_root else None
     pull = pull.mT if ctx.whiten_first else solve_root(root, pull.mT, transposed=True)
-    leaves, weight_slopes = _leaves(tensors, wanted), []
+    leaves, weight_slopes = _leaves(tensors, wanted), torch.empty_like(weights) if wants_weights else None
     for run in _runs(ctx.tree(*tensors)) if wants_weights or any(wanted) else ():
         with torch.enable_grad():
             block = _block(ctx.tree(*leaves), run)
         slope = (features(root, block) if ctx.whiten_first else block) @ pull
-        if wants_weights:
-            weight_slopes.append(torch.linalg.vecdot(slope, block) / 2)
+        if weight_slopes is not None:
+            weight_slopes[..., run] = torch.linalg.vecdot(slope, block) / 2
         if block.requires_grad:
             block.backward(slope if weights is None else slope.mul_(weights[..., run, None]))
-    return [root_slope, torch.cat(weight_slopes, -1) if wants_weights else None, *[leaf.grad for leaf in leaves]]
+    return [root_slope, weight_slopes, *[leaf.grad for leaf in leaves]]
 
 
 def _of_whole(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
