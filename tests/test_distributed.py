@@ -69,6 +69,27 @@ dist.destroy_process_group()
 """)
 
 
+def test_two_ranks_share_a_far_field(on_two_ranks):
+    on_two_ranks("""
+from torchkernels.backends.far_field import planning
+planning.SET_UP_COST["cpu"] = 0
+kernel = tk.MaternKernel(1.5, lengthscale=0.3, active_dims=[0]) + tk.RQKernel(active_dims=[1])
+x, y, v = torch.rand(8001, 2, requires_grad=True), torch.rand(9001, 2, requires_grad=True), torch.randn(9001, 2)
+for rows in (x, y):
+    def outcomes():
+        matrix = kernel(rows, y).evaluate_kernel()
+        product = matrix @ v
+        assert matrix.density() < 0.1
+        slopes = torch.autograd.grad(product.square().sum(), [rows, y, *kernel.parameters()])
+        return product, matrix.tangents(v[:, 0]), *slopes
+
+    with shared:
+        ours = outcomes()
+    assert max(map(relative_error, ours, outcomes())) < 1e-5
+dist.destroy_process_group()
+""")
+
+
 def test_ranks_that_differ_or_die_give_an_error(on_two_ranks):
     on_two_ranks("""
 x = torch.randn(1000, 2)

@@ -148,6 +148,25 @@ def test_sums_over_many_axes():
     check(kernel, torch.rand(3001, 5), density=0.1)
 
 
+def test_an_outlier_does_not_swamp_the_other_rows():
+    x, v = torch.rand(3001, 1), torch.randn(3001)
+    x[0], v[0] = 300, 0
+    matrix = tk.PolynomialKernel(power=3)(x).evaluate_kernel()
+    errors = (matrix @ v - (exact := matrix.double().to_dense() @ v.double())).abs()
+    assert errors[1:].max() < 1e-5 * exact[1:].abs().max()
+
+
+def test_the_same_bits_on_any_number_of_threads():
+    x, v, threads, products = torch.rand(20001, 2), torch.randn(20001, 3), torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            products.append(torch.cat([matern(0.5)(x) @ v, matern(0.5)(x) @ v[:, :1]], 1))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*products)
+
+
 def test_a_narrow_ring_is_not_missed():
     x, v = torch.rand(6001, 2, dtype=torch.float64), torch.randn(6001, dtype=torch.float64)
     matrix = Ring().double()(x).evaluate_kernel()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formula.splitting import Piece, split_by_axes
 from ..formula.terms import Formula
 from . import sharing
-from .far_field.planning import Planner, is_large
+from .far_field.planning import Planner, is_large, is_very_large
 from .far_field.tiles import PlannedTiles
 from .interface import Cotangent, LowRank, Tiles
 from .pieces import Gradient, Sum, make_tiles
@@ -27,12 +27,12 @@ def arranged(backend: type[Tiles], group: Any, precision: torch.dtype, tiles: Ti
             return planned
         return _all_pairs(backend, group, planner.matrix)
 
-    def member(formula: Formula, *operands: Tensor) -> Tiles:
-        if pieces := split_by_axes(formula):
-            summed = _ByAxes(formula, *operands, make=one)  # type: ignore[arg-type]
+    def member(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor) -> Tiles:
+        if is_very_large(tiles) and (pieces := split_by_axes(formula)):
+            summed = _ByAxes(formula, parameters, rows, columns, make=one)
             if summed.density * len(pieces) < MAX_DENSITY:
                 return summed
-        return one(formula, *operands)
+        return one(formula, parameters, rows, columns)
 
     if backend.skips_tiles and is_large(tiles):
         members = []

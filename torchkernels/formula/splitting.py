@@ -51,7 +51,7 @@ def split(whole: Formula) -> Split | None:
 
 @lru_cache(maxsize=256)
 def split_by_axes(whole: Formula) -> tuple[Piece, ...]:
-    """The summands, gathered by the axes that they use. None if they all use the same."""
+    """The summands, gathered by the axes that they use. Empty if they all use the same."""
     groups: dict[frozenset[int], list[Expr]] = {}
     waiting = [whole.profile]
     while waiting:

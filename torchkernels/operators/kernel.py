@@ -168,7 +168,7 @@ class KernelOperator(ExactOperator):
         if tuple(side.shape[-2] for side in sides) != self._shape[-2:] or sides[0].shape[-1] != sides[1].shape[-1]:
             raise RuntimeError(f"Vectors of shapes {[tuple(side.shape) for side in sides]} do not fit {self._shape}.")
         cotangent = LowRank(*[as_columns(with_batch(side, batch_shape, 2), self._shape[:-2])[0] for side in sides])
-        if not self._shape.numel():
+        if not (self._shape.numel() and cotangent.left.numel()):
             return tuple(map(torch.zeros_like, self._args))
         with torch.enable_grad():
             flat = self._flat()

@@ -1,6 +1,7 @@
 """Tests interpolants against the formula itself, along lines through the boxes."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ _CHECKS = (
 _LINE_ERROR = 10  # How many times the root mean square error in a pair of boxes the largest on any line may be.
 _PEAK_ERRORS = (10, 20, 400)
 """The same where the boxes are closest, in one, two and three dimensions. Measured on Matérn and Gaussian kernels."""
+_MAX_GROWTH = 10  # Beyond this many times the peak, as towards an outlier, a grid's rounding would swamp its box.
 _INWARD = 0.3  # Of the way to the centre of a box.
 _OFF_CENTRE = 0.4  # At the centre of a box, half of a symmetric function's coefficients would vanish.
 
@@ -45,15 +47,16 @@ def survey(
     partners = torch.cat([anchors, anchors.roll(1, 1)], 1)
     anchors, corners = circles.unrolled(anchors).repeat(1, 2), circles.around(corners)
     centres, halves = corners.mean(0)[:, None], corners.diff(dim=0).mT / 2
-    angles = torch.arange(_SURVEYED).to(anchors) * (2 * math.pi / _SURVEYED)
+    steps = torch.arange(_SURVEYED, dtype=torch.float64, device=anchors.device)
+    angles = steps * (2 * math.pi / _SURVEYED)
     lines, places = centres + halves * angles.cos(), ((anchors - centres) / halves).nan_to_num(0).clamp(-1, 1).acos()
     for axis in circles.axes:
         lines[axis], places[axis] = (angles / 2).tan(), 2 * anchors[axis].atan()
     lines = torch.cat([lines[..., None].expand(-1, -1, anchors.shape[1]), anchors[:, None]], 1)
     points = circles.rolled(_on_lines(anchors, list(lines)))
     found = ranges.values(functions, parameters, points, partners[:, None]).unflatten(1, (len(anchors), -1))
-    degrees = torch.arange(_SURVEYED // 2).to(anchors)[:, None]
-    multiples = angles[(degrees * torch.arange(_SURVEYED).to(anchors)).long() % _SURVEYED]
+    degrees = steps[: _SURVEYED // 2, None]
+    multiples = angles[(degrees * steps).long() % _SURVEYED]
     cosines, sines = (
         wave(multiples) * ((1 + degrees.sign()) / _SURVEYED) @ found[:, :, :-1] for wave in (torch.cos, torch.sin)
     )
@@ -66,62 +69,56 @@ def survey(
     return [2 * order - 1 if axis in circles.axes else order for axis, order in enumerate(needed)]
 
 
-def fits(
-    functions: Functions,
-    parameters: Tensor,
-    grids: Grids,
-    boxes: Tensor,
-    others: Tensor,
-    allowed: Tensor,
-    as_rows: bool,
-) -> Tensor:
-    """Whether the grids of `boxes` serve towards the boxes with the (2, axes, pairs) corners `others`.
+class Trial(NamedTuple):
+    """What grids must match."""
 
-    `allowed` is the root mean square error, for each function and pair.
-    """
-    corners = grids.corners[..., boxes]
-    # Kernels are roughest where the points are closest.
-    meeting = torch.lerp(torch.maximum(corners[0], others[0]), torch.minimum(corners[1], others[1]), _OFF_CENTRE)
-    closest = meeting.clamp(*corners), meeting.clamp(*others)
-    # Along a line through both, a distance may be a polynomial, as it is on no other line.
-    inward = torch.lerp(closest[0], corners.mean(0), _INWARD), closest[1]
-    fractions = scattered(len(boxes), 2 * len(meeting), boxes.device).chunk(2)
-    anywhere = corners[0].lerp(corners[1], fractions[0]), others[0].lerp(others[1], fractions[1])
-    samples = sum(grids.orders) + _CHECKS * len(grids.orders)
-    step = max(1, block_elements(boxes.device) // 8 // (samples * len(grids.orders)))
-    passed = torch.zeros_like(boxes, dtype=torch.bool)
-    waiting = torch.arange(len(boxes), device=boxes.device)
-    worst = _PEAK_ERRORS[min(grids.tree.num_split_axes, len(_PEAK_ERRORS)) - 1]
-    for (here, there), factor in ((inward, worst), (closest, worst), (anywhere, _LINE_ERROR)):
-        verdicts = [
-            _fits_on_lines(
-                functions, parameters, grids, boxes[run], here[:, run], there[:, run], allowed[:, run] * factor, as_rows
-            )
-            for run in waiting.split(step)
-        ]
-        waiting = waiting[torch.cat(verdicts)]
-        if not len(waiting):
-            break
-    return passed.index_fill_(0, waiting, True)
+    functions: Functions
+    parameters: Tensor
+    allowed: Tensor
+    """Each function's root mean square error."""
+    peaks: Tensor
+    """Each function's largest magnitude among the points, as far as a sample shows."""
+    stationary: bool
 
+    def passes(self, grids: Grids, boxes: Tensor, others: Tensor, shares: Tensor, as_rows: bool) -> Tensor:
+        """Whether `boxes` keep to these `shares` of the error, towards the (2, axes, pairs) corners `others`."""
+        corners = grids.corners[..., boxes]
+        # Kernels are roughest where the points are closest.
+        meeting = torch.maximum(corners[0], others[0]).lerp(torch.minimum(corners[1], others[1]), _OFF_CENTRE)
+        closest = meeting.clamp(*corners), meeting.clamp(*others)
+        # Along a line through both, a distance may be a polynomial, as it is on no other line.
+        inward = closest[0].lerp(corners.mean(0), _INWARD), closest[1]
+        fractions = scattered(len(boxes), 2 * len(meeting), boxes.device).chunk(2)
+        elsewhere = [fractions]
+        if not self.stationary:
+            # A function of the points themselves may be worst in any corner.
+            elsewhere += [tuple(part.round() for part in fractions), tuple(1 - part.round() for part in fractions)]
+        anywhere = [(corners[0].lerp(corners[1], own), others[0].lerp(others[1], theirs)) for own, theirs in elsewhere]
+        samples = sum(grids.orders) + _CHECKS * len(grids.orders)
+        step = max(1, block_elements(boxes.device) // 8 // (samples * len(grids.orders)))
+        worst = _PEAK_ERRORS[min(grids.tree.num_split_axes, len(_PEAK_ERRORS)) - 1]
+        waiting = torch.arange(len(boxes), device=boxes.device)
+        for (here, there), factor in zip(
+            [inward, closest, *anywhere], (worst, worst, _LINE_ERROR, worst, worst), strict=False
+        ):
+            errors = [
+                self._errors(grids, boxes[run], here[:, run], there[:, run], as_rows) for run in waiting.split(step)
+            ]
+            waiting = waiting[(torch.cat(errors, 1) <= self.allowed[:, None] * (factor * shares[waiting])).all(0)]
+            if not len(waiting):
+                break
+        return torch.zeros_like(boxes, dtype=torch.bool).index_fill_(0, waiting, True)
 
-def _fits_on_lines(
-    functions: Functions,
-    parameters: Tensor,
-    grids: Grids,
-    boxes: Tensor,
-    here: Tensor,
-    there: Tensor,
-    allowed: Tensor,
-    as_rows: bool,
-) -> Tensor:
-    checks = torch.cat([grids.corners[..., boxes], here[None]])
-    lines = [torch.cat([checks[:, axis], nodes[:, boxes]]) for axis, nodes in enumerate(grids.nodes)]
-    points = grids.circles.rolled(_on_lines(here, lines)), grids.circles.rolled(there[:, None])
-    found = ranges.values(functions, parameters, *(points if as_rows else points[::-1]))
-    passed = torch.ones_like(boxes, dtype=torch.bool)
-    for line, weights, own in zip(lines, grids.weights, found.split([len(line) for line in lines], 1), strict=True):
-        basis = lagrange(line[_CHECKS:], weights[:, boxes], line[:_CHECKS, None], 1)
-        errors = (basis * own[:, None, _CHECKS:]).sum(2).sub_(own[:, :_CHECKS]).abs_().amax(1)
-        passed &= (errors - _ROUNDING * own.abs().amax(1) <= allowed).all(0)
-    return passed
+    def _errors(self, grids: Grids, boxes: Tensor, here: Tensor, there: Tensor, as_rows: bool) -> Tensor:
+        """(functions, pairs): the largest on the lines through `here`."""
+        checks = torch.cat([grids.corners[..., boxes], here[None]])
+        lines = [torch.cat([checks[:, axis], nodes[:, boxes]]) for axis, nodes in enumerate(grids.nodes)]
+        points = grids.circles.rolled(_on_lines(here, lines)), grids.circles.rolled(there[:, None])
+        found = ranges.values(self.functions, self.parameters, *(points if as_rows else points[::-1]))
+        errors = []
+        for line, weights, own in zip(lines, grids.weights, found.split(list(map(len, lines)), 1), strict=True):
+            basis = lagrange(line[_CHECKS:], weights[:, boxes], line[:_CHECKS, None], 1)
+            errors.append((basis * own[:, None, _CHECKS:]).sum(2).sub_(own[:, :_CHECKS]))
+        largest = found.abs_().amax(1)
+        excess = torch.cat(errors, 1).abs_().amax(1) - _ROUNDING * largest
+        return excess.where(largest <= _MAX_GROWTH * self.peaks[:, None], torch.inf)

@@ -36,15 +36,20 @@ SET_UP_COST = {"cpu": 6e7, "cuda": 5e10}
 """Of a far field however small, for each axis that is split, in entries of a product."""
 POINT_COSTS = (2, 12, 30)
 """Of a row or a column in a far field, for each point of a grid, in entries of a product."""
-_MIN_BOUNDED = 3  # Times the fewest points that are sorted, for a formula that takes interval arithmetic to bound.
+_DEARER = 3  # Times the fewest points that are sorted: for a batch, or a formula that takes interval arithmetic.
 
 
 def is_large(tiles: Tiles) -> bool:
     """Whether sorting the points could pay."""
-    _, n, m = tiles.shape
-    least = spatial.MIN_SORTED_POINTS[tiles.rows.device.type] * (1 if tiles.formula.decays else _MIN_BOUNDED)
+    batch, n, m = tiles.shape
+    least = spatial.MIN_SORTED_POINTS[tiles.rows.device.type] * (1 if tiles.formula.decays and batch == 1 else _DEARER)
     # A point's part in a tree costs about as much as a row of so many entries.
     return bool(tiles.formula.terms) and n * m >= least * (n if tiles.rows is tiles.columns else 2 * (n + m))
+
+
+def is_very_large(tiles: Tiles) -> bool:
+    """Whether grids could pay."""
+    return tiles.shape[1] * tiles.shape[2] >= 2 * SET_UP_COST[tiles.rows.device.type]
 
 
 class Side(NamedTuple):
@@ -122,12 +127,11 @@ class Planner:
     def __init__(self, backend: type[Tiles], matrix: Tiles, precision: torch.dtype) -> None:
         self.backend, self.matrix, self.precision = backend, matrix, precision
         self.formula, self.parameters = matrix.formula, matrix.parameters[0].double()
+        # Before there is a tree, a GPU would take longer to launch each step than the host takes to do it.
+        self._on_host = self.parameters.cpu()
         self.tolerance = _TOLERANCE[precision]
-        if (
-            precision == torch.float64
-            and self.formula.has_tables
-            and self.parameters.equal(self.parameters.float().double())
-        ):
+        is_widened = precision == torch.float64 and self._on_host.equal(self._on_host.float().double())
+        if is_widened and self.formula.has_tables:
             self.precision, self.tolerance = torch.float32, _WIDENED_TABLE
         self._strictness = _STRICTNESSES[0]
         self._points = [matrix.rows[0]] if matrix.rows is matrix.columns else [matrix.rows[0], matrix.columns[0]]
@@ -135,7 +139,7 @@ class Planner:
     @cached_property
     def product(self) -> Plan | None:
         """None if all pairs had better be visited as they are."""
-        if not (is_large(self.matrix) and math.isfinite(self._extent.sum() + self.parameters.sum())):
+        if not (is_large(self.matrix) and math.isfinite(self._extent.sum() + self._on_host.sum())):
             return None
         for strictness in _STRICTNESSES if self._may_interpolate else ():
             self._strictness = strictness
@@ -164,23 +168,23 @@ class Planner:
     @cached_property
     def _extent(self) -> Tensor:
         """(2, axes): the corners of all the points. Not finite if a point is not."""
-        return torch.stack([self._coordinates.amin(1), self._coordinates.amax(1)]).double()
+        return torch.stack([self._coordinates.amin(1), self._coordinates.amax(1)]).cpu().double()
 
     @cached_property
     def _scales(self) -> Tensor:
         """Inverse lengthscales. An axis that has none counts as one lengthscale wide."""
-        scales = spatial.axis_scales(self.formula, self.parameters)
+        scales = spatial.axis_scales(self.formula, self._on_host)
         return scales.where(scales > 0, self._extent.diff(dim=0)[0].reciprocal().nan_to_num(0, 0))
 
     @cached_property
     def _anchors(self) -> Tensor:
-        chosen = interpolation.scattered(_ANCHORS, 1, self.parameters.device)[0] * self._coordinates.shape[1]
-        return self._coordinates[:, chosen.long()].double()
+        chosen = interpolation.scattered(_ANCHORS, 1, self._on_host.device)[0] * self._coordinates.shape[1]
+        return self._coordinates[:, chosen.long()].cpu().double()
 
     @cached_property
     def _guessed(self) -> Limits:
         product = slopes.envelopes(self.formula, "product")
-        peak = ranges.values(product, self.parameters, self._anchors, self._anchors).abs().amax(1)
+        peak = ranges.values(product, self._on_host, self._anchors, self._anchors).abs().amax(1)
         return Limits(product, peak * (_TYPICAL_SHARE * self.tolerance))
 
     def _dies_out(self) -> bool:
@@ -188,7 +192,7 @@ class Planner:
         low, high = self._extent[..., None]
         widths = (high - low) * self._scales[:, None]
         shift = (high - low) * (2 / 3) * (widths == widths.max())
-        far = ranges.largest(self._guessed.functions, self.parameters, (low, high - shift), (low + shift, high))
+        far = ranges.largest(self._guessed.functions, self._on_host, (low, high - shift), (low + shift, high))
         return bool(far < self._guessed.allowed)
 
     @cached_property
@@ -204,7 +208,7 @@ class Planner:
 
     def _needed(self, limits: Limits, circles: Circles) -> list[int]:
         functions, allowed = limits
-        return interpolation.survey(functions, self.parameters, circles, self._extent, self._anchors, allowed)
+        return interpolation.survey(functions, self._on_host, circles, self._extent, self._anchors, allowed.cpu())
 
     @cached_property
     def _split_axes(self) -> list[bool]:
@@ -235,19 +239,18 @@ class Planner:
 
     @cached_property
     def _may_interpolate(self) -> bool:
-        _, n, m = self.matrix.shape
-        if self.formula.num_axes > _MAX_AXES or n * m < 2 * SET_UP_COST[self.parameters.device.type]:
+        if self.formula.num_axes > _MAX_AXES or not is_very_large(self.matrix):
             return False
         return self._dimension <= len(POINT_COSTS) and self._pays(1)
 
     @cached_property
     def _trees(self) -> list[Tree]:
         scales = self._scales * self._scales.new_tensor(self._split_axes) if self._may_interpolate else self._scales
-        return [Tree(side, scales) for side in self._points]
+        return [Tree(side, scales.to(side.device)) for side in self._points]
 
     @cached_property
     def _sample(self) -> Sample:
-        return sample(self._trees[0], self._trees[-1], self._scales)
+        return sample(self._trees[0], self._trees[-1], self._scales.to(self.parameters.device))
 
     def _limits(self, functions: slopes.Functions, task: slopes.Task) -> tuple[Limits, Tensor]:
         """With the functions' magnitudes in the sample."""
@@ -274,11 +277,15 @@ class Planner:
         walk, share = self._walk(task)
         if not self._pays(share):
             return None
-        tolerated, circles = self._limits(slopes.summed(self.formula, task), task)[0], self._survey[0]
-        tolerated.allowed.div_(self._strictness)
-        orders = self._orders(self._needed(tolerated, circles))
+        (functions, allowed), magnitudes = self._limits(slopes.summed(self.formula, task), task)
+        stationary = all(term.distance for term in self.formula.terms)
+        trial = interpolation.Trial(
+            functions, self.parameters, allowed / self._strictness, self._sample.peaks(magnitudes), stationary
+        )
+        circles = self._survey[0]
+        orders = self._orders(self._needed(Limits(functions, trial.allowed), circles))
         grids = [Grids(tree, orders, circles) for tree in self._trees]
-        if not (found := walk.interpolating((grids[0], grids[-1]), tolerated)):
+        if not (found := walk.interpolating((grids[0], grids[-1]), trial)):
             return None
         sides = [Side.of(own, far) for own, far in zip(grids, found.far, strict=False)]
         return Plan.of(sides[0], sides[-1], found) if any(side.proxies for side in sides) else None
@@ -290,10 +297,9 @@ class Planner:
         rhs, chosen = rhs.to(matrix.rows), plan.rows.tree.order[:: max(1, n // _CHECKED_ROWS)]
         found = plan.rows.scatter(plan.tiles(self.backend, matrix).matmul(plan.columns.gather(rhs)))
         rows = make_tiles(self.backend, self.formula, matrix.parameters, matrix.rows[:, chosen], matrix.columns)
-        error, size = (part.double().square().mean().sqrt() for part in (found[:, chosen] - rows.matmul(rhs), found))
+        exact = rows.matmul(rhs).double()
+        error, size = (part.square().mean().sqrt() for part in (found[:, chosen] - exact, exact))
         # Under a long lengthscale all rows are alike, and may by chance be small.
-        entries = self._sample.magnitudes(
-            slopes.Functions(self.formula.terms, (self.formula.profile,)), self.parameters
-        )
-        size = size.maximum(self._sample.typical(entries) * math.sqrt(m))
-        return bool(error <= _CHECK_MARGIN * self.tolerance * size < math.inf)
+        kernel = slopes.Functions(self.formula.terms, (self.formula.profile,))
+        size = size.maximum(self._sample.typical(self._sample.magnitudes(kernel, self.parameters)) * math.sqrt(m))
+        return bool((error <= _CHECK_MARGIN * self.tolerance * size) & found.isfinite().all())

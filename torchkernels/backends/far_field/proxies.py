@@ -44,7 +44,7 @@ class Grids:
         self.nodes, self.weights = [], []
         """For each axis, (order, boxes) in float64."""
         for order, centre, half in zip(orders, centres, halves, strict=True):
-            angles = (torch.arange(order).to(low) + 0.5) * (math.pi / order)
+            angles = (torch.arange(order, dtype=low.dtype, device=low.device) + 0.5) * (math.pi / order)
             nodes = (centre + half * angles.cos()[:, None]).to(tree.points.dtype).double()
             differences = (nodes[:, None] - nodes) * (2 / half)
             differences.diagonal().fill_(1)
@@ -72,7 +72,9 @@ class Proxies:
         """Where the grid points start."""
         self._axes = [axis for axis, order in enumerate(grids.orders) if order > 1] or [0]
         self.levels = [self.tree.boxes(height) for height in heights]
-        self.numbers = torch.cat([torch.arange(level.start, level.stop) for level in self.levels]).to(self.tree.order)
+        self.numbers = torch.cat(
+            [torch.arange(level.start, level.stop, device=self.tree.order.device) for level in self.levels]
+        )
 
     def starts(self, boxes: Tensor) -> Tensor:
         """Where the grid points of these boxes start."""

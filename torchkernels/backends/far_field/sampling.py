@@ -13,6 +13,7 @@ from ..spatial import Tree
 from . import interpolation
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 32
+_OUTLIERS = 3
 _MAX_CUT = (
     10  # Times the tolerance. Even if the sample misleads, skipping then errs by a fifth of the contract at most.
 )
@@ -31,6 +32,10 @@ class Sample(NamedTuple):
     def typical(self, values: Tensor) -> Tensor:
         """The root mean square of each function's `values` over all pairs."""
         return torch.linalg.vector_norm(values * self.shares.sqrt(), dim=1)
+
+    def peaks(self, magnitudes: Tensor) -> Tensor:
+        """The largest, but for a few that an outlier may have caused."""
+        return (magnitudes * (self.shares > 0)).topk(_OUTLIERS + 1).values[:, -1]
 
     def cuts(self, magnitudes: Tensor, allowed: Tensor) -> Tensor:
         """The largest entry to leave out, for an `allowed` root mean square error. Few in a steep tail are near it."""

@@ -11,7 +11,7 @@ from ...formula.terms import Formula
 from .. import ranges
 from ..interface import TILE, Runs, ceil_div
 from ..spatial import Tree
-from . import interpolation
+from .interpolation import Trial
 from .proxies import Grids
 
 _MAX_PAIRS = 2**22  # Of boxes, at one step. So many are small enough.
@@ -27,7 +27,7 @@ _WASTED_SHARE = 0.05  # Of a product over all pairs: what tests may take while t
 
 
 class Limits(NamedTuple):
-    """How large each function may be where it is skipped, or how far off where it is interpolated."""
+    """The error that each function is allowed."""
 
     functions: slopes.Functions
     allowed: Tensor
@@ -57,7 +57,7 @@ class Walk(NamedTuple):
                 return self._mirrored(pairs, pairs[:, :0])
             pairs = self._split(pairs, steps, _STRIDE)
 
-    def interpolating(self, grids: tuple[Grids, Grids], tolerated: Limits) -> Interactions | None:
+    def interpolating(self, grids: tuple[Grids, Grids], trial: Trial) -> Interactions | None:
         """None if the interpolants fail too widely to pay."""
         everything = self.trees[0].size * self.trees[1].size
         # Higher up, so few pairs of grids are saved that a step costs more.
@@ -70,7 +70,7 @@ class Walk(NamedTuple):
             settled = ~has_grid.any(0) | (pairs.shape[1] > _MAX_PAIRS)
             near.append(pairs[:, settled])
             pairs, has_grid = pairs[:, ~settled], has_grid[:, ~settled]
-            fails = self._failures(pairs, has_grid, grids, tolerated)
+            fails = self._failures(pairs, has_grid, grids, trial)
             settled = ~fails.any(0)
             far.append(pairs[:, settled])
             pairs = self._split(pairs[:, ~settled], fails[:, ~settled].long(), 1)
@@ -127,27 +127,20 @@ class Walk(NamedTuple):
         ]
         return pairs[:, ~torch.cat(skipped)] if skipped else pairs
 
-    def _failures(self, pairs: Tensor, has_grid: Tensor, grids: tuple[Grids, Grids], tolerated: Limits) -> Tensor:
+    def _failures(self, pairs: Tensor, has_grid: Tensor, grids: tuple[Grids, Grids], trial: Trial) -> Tensor:
         """Which box of each pair must be split."""
         smooth = ~ranges.kinked(self.formula, self.parameters, *self._corners(pairs))
         # An interpolant's errors are smooth, so in the matrix's norm, which a solver sees, they grow with the boxes.
         sizes = (TILE << self._heights(pairs)).double().prod(0).sqrt()
-        allowed = tolerated.allowed[:, None] * (_EASY_SIZE * grids[0].count / sizes).clamp(_STRICTEST, 1)
+        shares = (_EASY_SIZE * grids[0].count / sizes).clamp(_STRICTEST, 1)
         tested, fails = has_grid & smooth, has_grid.clone()
         # A symmetric matrix takes both sides in one go.
         for sides in [slice(0, 2)] if self._symmetric else [slice(0, 1), slice(1, 2)]:
             own, side = tested[sides], sides.start
             if own.any():
                 others = grids[1 - side].corners[..., pairs.flip(0)[sides][own]]
-                fails[sides][own] = ~interpolation.fits(
-                    tolerated.functions,
-                    self.parameters,
-                    grids[side],
-                    pairs[sides][own],
-                    others,
-                    allowed[:, own.nonzero()[:, 1]],
-                    not side,
-                )
+                own_shares = shares.expand_as(own)[own]
+                fails[sides][own] = ~trial.passes(grids[side], pairs[sides][own], others, own_shares, as_rows=not side)
         return fails | (fails.flip(0) & (pairs[0] == pairs[1])) if self._symmetric else fails
 
     def _mirrored(self, *kinds: Tensor) -> Interactions:
