@@ -5,13 +5,17 @@ among a block makes wide ones affordable. Blocks run from coarse to fine: each l
 as large as all earlier levels together.
 """
 
+from __future__ import annotations
+
+import copy
 import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding, embedding_bag, pad
 
 from ..backends.blocked import block_elements
+from ..backends.pairwise import exact_matmul
 from ..solvers.conjugate_gradients import Breakdown, Map
 from ..solvers.covariance import Covariance
 
@@ -36,11 +40,12 @@ class BlockWhitening:
         step, failures = max(1, block_elements(noise.device) // width**2), []
         for group, weights in zip(index.split(step), self.weights.split(step), strict=True):
             real, group = group < self.size, group.clamp_max(self.size - 1)
-            matrices = covariance.submatrices(group)
+            matrices = covariance.submatrices(group).contiguous()
             if not real.all():
-                matrices = matrices * (real.unsqueeze(-1) & real.unsqueeze(-2))
+                matrices.masked_fill_(~real.unsqueeze(-1), 0).masked_fill_(~real.unsqueeze(-2), 0)
             matrices.diagonal(dim1=-2, dim2=-1).add_(noise[group].where(real, 1))
-            root, failed = torch.linalg.cholesky_ex(matrices.mT)
+            # The transpose is in LAPACK's layout, and so is factorised where it lies.
+            root, failed = torch.linalg.cholesky_ex(matrices.mT, out=(matrices.mT, group.new_empty(len(group)).int()))
             weights.copy_(torch.linalg.solve_triangular(root.mT, last, upper=True).mT)
             failures.append(failed)
         if torch.cat(failures).any():
@@ -49,14 +54,24 @@ class BlockWhitening:
         points, self.uses = index.flatten().sort(stable=True)
         self.starts = torch.searchsorted(points, torch.arange(self.size + 1, device=index.device))
 
+    def narrowed(self) -> BlockWhitening:
+        """One that takes half of the time, in float32."""
+        narrow = copy.copy(self)
+        narrow.weights = self.weights.float()
+        return narrow
+
+    def _gathered(self, vectors: Tensor, index: Tensor) -> Tensor:
+        return embedding(index, pad(vectors.to(self.weights.dtype), (0, 0, 0, 1)))
+
     def apply(self, vectors: Tensor) -> Tensor:
-        return (self.weights @ pad(vectors, (0, 0, 0, 1))[self.index]).flatten(0, 1)[self.places]
+        whitened = exact_matmul(self.weights, self._gathered(vectors, self.index))
+        return whitened.flatten(0, 1).index_select(0, self.places).double()
 
     def apply_transposed(self, vectors: Tensor) -> Tensor:
-        own = pad(vectors, (0, 0, 0, 1))[self.index[:, -self.weights.shape[1] :]]
-        spread = (own.mT @ self.weights).mT.flatten(0, 1)
+        own = self._gathered(vectors, self.index[:, -self.weights.shape[1] :])
+        spread = exact_matmul(own.mT, self.weights).mT.flatten(0, 1)
         # Unlike `index_add`, this adds in a fixed order on a GPU.
-        return embedding_bag(self.uses, spread, self.starts, mode="sum")[:-1]
+        return embedding_bag(self.uses, spread, self.starts, mode="sum")[:-1].double()
 
     def around(self, multiply: Map) -> Map:
         """The product with U A Uᵀ, from that with A."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ..operators.kernel import KernelOperator, outer_product
 from ..operators.solved import is_iteration_asked_for
 from ..solvers.accuracy import EPSILON, require_finite
 from ..solvers.cholesky import factorise
-from ..solvers.conjugate_gradients import Breakdown, Map, Unconverged
+from ..solvers.conjugate_gradients import Breakdown, Unconverged
 from ..solvers.costs import costs
 from ..solvers.covariance import widened
 from ..solvers.derivatives import first_order
@@ -39,7 +40,7 @@ _FIRST_BUILDING = 6  # The first neighbourhoods may take as long to build as thi
 _LEAST_ITERATIONS = 48  # Wider ones save too few of these to be worth trying.
 _PATIENCE = 250  # A draw that needs more iterations under the widest takes more jitter.
 _ENTRY_COST = 12  # A stored entry takes as long as this many in a product.
-_ROUNDING = 0.3 * torch.finfo(torch.float32).eps  # Of a float32 entry, in the mean square, beside the variance.
+_ROUNDING = torch.finfo(torch.float32).eps  # What a float32 product adds for each entry, beside the variance.
 _VECTOR_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # Draws are made this many entries at a time, or 16 if that is more.
 
 
@@ -167,20 +168,20 @@ class _Inverse:
         return torch.linalg.solve_triangular(factor.mT, self.normals, upper=True)
 
     def _lanczos(self, whitening: BlockWhitening, noise: Tensor, normals: Tensor, limit: int, hasty: bool) -> Tensor:
-        def product(matrix: ExactOperator) -> Map:
-            return whitening.around(lambda x: torch.addcmul(matrix._matmul(x.to(matrix.dtype)), noise[:, None], x))
+        def product(matrix: ExactOperator, x: Tensor) -> Tensor:
+            return torch.addcmul(matrix._matmul(x.to(matrix.dtype)), noise[:, None], x)
 
-        def attempt(matrix: ExactOperator) -> Tensor:
-            found = inverse_square_root(product(matrix), product(self.wide), normals, allowed, limit, hasty)
-            return whitening.apply_transposed(found)
+        def attempt(matrix: ExactOperator, whitening: BlockWhitening) -> Tensor:
+            multiply, check = (whitening.around(partial(product, each)) for each in (matrix, self.wide))
+            return whitening.apply_transposed(inverse_square_root(multiply, check, normals, allowed, limit, hasty))
 
         allowed = tolerance(self.size)
         if self.given.dtype == torch.float32:
             rounding = _ROUNDING * self.wide._diagonal().max() * whitening.weights.norm() ** 2 / math.sqrt(self.size)
             with contextlib.suppress(Breakdown):
                 if rounding < allowed:
-                    return attempt(self.given)
-        return attempt(self.wide)
+                    return attempt(self.given, whitening.narrowed())
+        return attempt(self.wide, whitening)
 
 
 def _with_entries(covariance: ExactOperator) -> ExactOperator:
