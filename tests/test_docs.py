@@ -17,6 +17,8 @@ EXAMPLES = {
     "values_and_gradients": (r"and gradients: (\S+)", 0, 0.04),
     "globe": (r"on the sphere: (\S+),", 0, 0.35),
     "varying_lengthscale": (r"a varying lengthscale: (\S+)", 0, 0.18),
+    "terrain_simulations": (r"cover (\S+)%", 80, 97),
+    "thompson_sampling": (r"evaluations: (\S+)", -1.04, -0.95),
     "custom_kernel": (r"Fitted: .*beta=([\d.]+)", 0.7, 1),
 }
 

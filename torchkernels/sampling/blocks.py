@@ -1,8 +1,8 @@
 """Whitens a covariance by conditioning blocks of nearby points on hundreds of points before them.
 
 Without noise, a smooth kernel defeats the few neighbours of the solver's preconditioner. Sharing one neighbourhood
-among a block makes wide ones affordable. Blocks run from coarse to fine: each level is a random subset of the points,
-as large as all earlier levels together.
+among a block makes wide ones affordable. In few dimensions blocks run from coarse to fine: each level is a random
+subset of the points, as large as all earlier levels together.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ _TILES_PER_BLOCK = 4
 _SEARCHED_WIDTHS = 3  # In few dimensions, the nearest tiles that hold this many widths of points are searched.
 _MAX_TILED_AXES = 3  # In more, tiles tell little of distances, and all earlier points are searched.
 _SCOUTS = 8  # So many of a block's points look for those tiles.
+_MAX_LEVELLED_AXES = 4  # In more, one level of compact blocks leaves a fifth fewer iterations.
 
 
 class BlockWhitening:
@@ -83,8 +84,8 @@ def neighbourhoods(positions: Tensor, width: int) -> Tensor:
     size, own, device = len(positions), width // BLOCKS_PER_WIDTH, positions.device
     generator, tile = torch.Generator().manual_seed(0), own // _TILES_PER_BLOCK
     shuffled, count = torch.randperm(size, generator=generator).to(device), math.ceil(size / own)
-    halvings = range(((count - 1) // BLOCKS_PER_WIDTH).bit_length(), -1, -1)
-    ends = [min(size, own * math.ceil(count / 2**times)) for times in halvings]
+    deepest = ((count - 1) // BLOCKS_PER_WIDTH).bit_length() if positions.shape[1] <= _MAX_LEVELLED_AXES else 0
+    ends = [min(size, own * math.ceil(count / 2**times)) for times in range(deepest, -1, -1)]
     levels = []
     for level in shuffled.tensor_split(ends[:-1]):
         blocks = _filled(level[_tree_order(positions[level], own)], own, size)
