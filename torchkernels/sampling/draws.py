@@ -80,7 +80,9 @@ def _as_asked(operator: ExactOperator, normals: Tensor, repeatable: bool) -> Ten
     request = Request(
         operator.dtype, jitter, repeatable or linear_settings.fast_computations.covar_root_decomposition.off()
     )
-    if is_symbolic(normals) or recording(normals) or not normals.numel() or is_always_factorised(operator):
+    if not normals.numel():
+        return normals
+    if is_symbolic(normals) or recording(normals) or is_always_factorised(operator):
         return operator.root_decomposition().root.matmul(normals.to(operator.dtype))
     if (group := settings.process_group.value()) is not None:
         normals = normals.clone(memory_format=torch.contiguous_format)

@@ -40,7 +40,7 @@ _FIRST_BUILDING = 6  # The first neighbourhoods may take as long to build as thi
 _LEAST_ITERATIONS = 48  # Wider ones save too few of these to be worth trying.
 _PATIENCE = 250  # A draw that needs more iterations under the widest takes more jitter.
 _ENTRY_COST = 12  # A stored entry takes as long as this many in a product.
-_ROUNDING = torch.finfo(torch.float32).eps  # What a float32 product adds for each entry, beside the variance.
+_SAFE_MARGIN = 100  # Rounding that is expected to be this far below the tolerance needs no check.
 _VECTOR_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # Draws are made this many entries at a time, or 16 if that is more.
 
 
@@ -73,6 +73,9 @@ def iterated(covariance: ExactOperator, noise: Tensor, normals: Tensor, jitter: 
     Where that is too little, it grows with a warning, as far as GPyTorch's would in `dtype`.
     """
     wide, noise = widened(covariance), noise.double()
+    is_followed = recording(noise, *wide.representation())
+    # An operator keeps the plan of its products, and detaching it makes a new one.
+    constant = wide.detach() if is_followed else wide
     with torch.no_grad():
         variances = wide._diagonal()
         require_finite(covariance=variances, noise=noise)
@@ -80,11 +83,11 @@ def iterated(covariance: ExactOperator, noise: Tensor, normals: Tensor, jitter: 
             return normals * 0
         least = jitter * min(1.0, float((variances + noise).abs().mean()))
         most = linear_settings.cholesky_jitter.value(dtype) * 10 ** (linear_settings.cholesky_max_tries.value() - 1)
-        inverse, floor = _Inverse(covariance.detach(), wide.detach(), normals).with_jitter(noise, least, most)
+        inverse, floor = _Inverse(covariance.detach(), constant, normals).with_jitter(noise, least, most)
     if floor > least:
         warnings.warn(f"A not p.d., added jitter of {floor:.1e} to the diagonal", NumericalWarning, stacklevel=2)
     diagonal = (noise + (floor - noise.detach()).clamp_min(0)).unsqueeze(-1)
-    if not recording(noise, *wide.representation()):
+    if not is_followed:
         return torch.addcmul(wide._matmul(inverse), diagonal, inverse)
     draws = torch.addcmul(_one_sided(wide)._matmul(inverse), _halved(diagonal), inverse)
     return first_order(draws, "A draw that was made by iteration")
@@ -173,14 +176,16 @@ class _Inverse:
 
         def attempt(matrix: ExactOperator, whitening: BlockWhitening) -> Tensor:
             multiply, check = (whitening.around(partial(product, each)) for each in (matrix, self.wide))
-            return whitening.apply_transposed(inverse_square_root(multiply, check, normals, allowed, limit, hasty))
+            is_safe = _SAFE_MARGIN * gain * torch.finfo(matrix.dtype).eps < allowed
+            found = inverse_square_root(multiply, None if is_safe else check, normals, allowed, limit, hasty)
+            return whitening.apply_transposed(found)
 
+        # The whitening multiplies the rounding of each entry by about this.
+        gain = self.wide._diagonal().max() * whitening.weights.norm() ** 2 / math.sqrt(self.size)
         allowed = tolerance(self.size)
-        if self.given.dtype == torch.float32:
-            rounding = _ROUNDING * self.wide._diagonal().max() * whitening.weights.norm() ** 2 / math.sqrt(self.size)
+        if self.given.dtype == torch.float32 and gain * torch.finfo(torch.float32).eps < allowed:
             with contextlib.suppress(Breakdown):
-                if rounding < allowed:
-                    return attempt(self.given, whitening.narrowed())
+                return attempt(self.given, whitening.narrowed())
         return attempt(self.wide, whitening)
 
 

@@ -78,9 +78,9 @@ class InverseRoot:
 
 
 def inverse_square_root(
-    multiply: Map, check: Map, normals: Tensor, tolerance: float, limit: int, impatient: bool = False
+    multiply: Map, check: Map | None, normals: Tensor, tolerance: float, limit: int, impatient: bool = False
 ) -> Tensor:
-    """M^-½ normals. `check` is the product in float64. The last two arguments are those of `conjugate_gradients`."""
+    """M^-½ normals. `check` is the product in float64, if rounding may matter. The rest is `conjugate_gradients`'."""
     allowed = tolerance**2 * vecdot(normals, normals, dim=0)
     room = memory.budget(normals.device) // (_BASIS_SHARE * torch.float32.itemsize * max(1, normals.numel()))
     basis: list[Tensor] = []
@@ -94,7 +94,7 @@ def inverse_square_root(
 
     # M is well conditioned, so float32 holds its Lanczos vectors well enough.
     found = iterate(lambda residual: basis.append(residual.float()) if len(basis) < room else None)
-    residual = normals - check(found.vectors)
+    residual = found.residuals if check is None else normals - check(found.vectors)
     if not (vecdot(residual, residual, dim=0) <= _ROUNDING_MARGIN**2 * allowed).all():
         raise Breakdown
     weights, total = iter(_residual_weights(found).to(normals.device)), torch.zeros_like(normals)
