@@ -200,6 +200,10 @@ def test_copies_fantasies_and_changes_in_eval_mode():
     assert max(map(relative_error, gps.predict(pickle.loads(pickle.dumps(model)), new), before)) < 1e-12
     fantasy = model.get_fantasy_model(x[150:], y[150:])
     assert max(map(relative_error, gps.predict(fantasy, new), gps.predict(whole, new))) < 1e-7
+    several = model.get_fantasy_model(x[150:], torch.stack([-y[150:], y[150:]]))
+    assert max(map(relative_error, [part[1] for part in gps.predict(several, new)], gps.predict(whole, new))) < 1e-7
+    with settings.debug(False):
+        assert max(map(relative_error, gps.predict(model, x[:150]), gps.predict(model, x[:150] + 1e-10))) < 1e-7
     for changed in (model, twin):
         changed.kernel.inducing_points.data += 0.1
     assert max(map(relative_error, gps.predict(model, new), gps.predict(twin, new))) < 1e-12

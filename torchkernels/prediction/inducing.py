@@ -6,6 +6,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
+from ..likelihood import adopted
 from ..operators.exact import ExactOperator, NoisyOperator
 from ..operators.inducing import InducedOperator
 from ..solvers.inducing import Inducing
@@ -28,6 +29,8 @@ class InducingStrategy(ExactPredictionStrategy):
             covariance = covariance + DiagLinearOperator(correction.expand(covariance.shape[:-1]))
         return induced.sides[0] @ posterior.weights, covariance
 
-    def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> "InducingStrategy":
-        plain = super().get_fantasy_strategy(*args, **kwargs)
-        return InducingStrategy(plain.train_inputs, args[-1], plain.train_labels, plain.likelihood)
+    def get_fantasy_strategy(
+        self, inputs: Any, targets: Tensor, full_inputs: Any, full_targets: Tensor, full_output: Any, **kwargs: Any
+    ) -> "InducingStrategy":
+        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
+        return InducingStrategy(full_inputs, adopted(full_output), full_targets, likelihood)
