@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 
 import gps
 import gpytorch
@@ -107,6 +108,18 @@ def test_priors_and_posteriors_have_their_law(axes, nu, length, device):
     for draws, covariance in zip(found, expected, strict=True):
         for index in (torch.arange(900), *subsets(test_x)):
             assert_law(draws[:, index], covariance[index][:, index])
+
+
+@torch.no_grad()
+def test_tight_clusters_and_repeats_take_few_iterations():
+    clusters = (torch.rand(8, 1, 2) + 0.004 * torch.randn(8, 150, 2)).flatten(0, 1)
+    x = torch.cat([torch.rand(900, 2), clusters, clusters[:1].expand(300, -1)]).double()
+    kernel = tk.MaternKernel(1.5, lengthscale=0.1).double()
+    # The budget leaves no room for wider neighbourhoods.
+    with matrix_free(), settings.max_cg_iterations(20), tk.settings.memory_budget(2**23), warnings.catch_warnings():
+        warnings.simplefilter("error", NumericalWarning)
+        draws = prior(kernel, x).sample(torch.Size([16]))
+    assert_law(draws[:, ::2], kernel(x[::2]).to_dense())
 
 
 @torch.no_grad()

@@ -21,9 +21,12 @@ from ..solvers.covariance import Covariance
 
 BLOCKS_PER_WIDTH = 4  # A block's own points are a quarter of those that it factorises.
 _TILES_PER_BLOCK = 4
-_SEARCHED_WIDTHS = 3  # In few dimensions, the nearest tiles that hold this many widths of points are searched.
+_SEARCHED_WIDTHS = 6  # In few dimensions, the nearest tiles that hold this many widths of points are searched.
 _MAX_TILED_AXES = 3  # In more, tiles tell little of distances, and all earlier points are searched.
-_SCOUTS = 8  # So many of a block's points look for those tiles.
+_SCOUTS = 15  # So many of a block's points look for those tiles.
+_SHARES = 4  # A spacing is then about the distance of the eighth nearest point.
+_BLUR = 1e-5  # Of a block's squared extent. Rounding in float32 changes squared distances by less.
+_EXCLUDED = 1e20  # A squared distance beyond all others.
 _MAX_LEVELLED_AXES = 4  # In more, one level of compact blocks leaves a fifth fewer iterations.
 
 
@@ -138,22 +141,30 @@ def _nearest_earlier(positions: Tensor, blocks: Tensor, tiles: Tensor, turns: Te
     for group in blocks.split(max(1, block_elements(positions.device) // pairs)):
         here, candidates = located(group), tiles.flatten().expand(len(group), -1)
         if tiled:
-            distances = _distances(here[:, :: own // _SCOUTS], centres.unsqueeze(0))
-            candidates = tiles[distances.topk(searched, largest=False).indices].flatten(1)
+            scores = _scores(here[:, :: own // _SCOUTS], centres.unsqueeze(0), None)
+            candidates = tiles[scores.topk(searched, largest=False).indices].flatten(1)
         candidates = pad(candidates, (0, max(0, wanted - candidates.shape[1])), value=size)
-        distances = _distances(here, located(candidates)).masked_fill_(
-            turns[candidates] >= turns[group[:, :1]], math.inf
-        )
-        distances, places = distances.topk(wanted, largest=False, sorted=False)
-        found.append(candidates.gather(1, places).where(distances < math.inf, size))
+        later = turns[candidates] >= turns[group[:, :1]]
+        places = _scores(here, located(candidates), later).topk(wanted, largest=False, sorted=False)[1]
+        found.append(candidates.masked_fill(later, size).gather(1, places))
     return torch.cat(found)
 
 
-def _distances(groups: Tensor, points: Tensor) -> Tensor:
-    """The squared distance of each point from the nearest in its group, roughly."""
+def _scores(groups: Tensor, points: Tensor, excluded: Tensor | None) -> Tensor:
+    """How near each point comes to a member of its group, in units of the spacing around that member.
+
+    Plain distances would let one dense cluster take the neighbours of all. A member's spacing is the farthest of its
+    nearest points in a few shares of them.
+    """
     here, there = ((side - groups[:, :1]).float() for side in (groups, points))
-    nearest = [
-        torch.baddbmm(part.square().sum(-1, keepdim=True), part, there.mT, alpha=-2).amin(1)
-        for part in here.split(max(1, block_elements(here.device) // there.shape[:2].numel()), 1)
-    ]
-    return torch.stack(nearest).amin(0) + there.square().sum(-1)
+    near, far = (side.square().sum(-1, keepdim=True) for side in (here, there))
+    near = near + _BLUR * near.amax(1, keepdim=True) + torch.finfo(here.dtype).eps ** 2
+    far = far if excluded is None else far.masked_fill(excluded.unsqueeze(-1), _EXCLUDED)
+    # Their products are the squared distances.
+    here, there = torch.cat([-2 * here, near, near**0], -1), torch.cat([there, far**0, far], -1).mT
+    shares, found = [there[..., first::_SHARES].contiguous() for first in range(_SHARES)], []
+    for part in here.split(max(1, block_elements(here.device) // far.numel()), 1):
+        spacings = torch.stack([exact_matmul(part, share).amin(-1, keepdim=True) for share in shares]).amax(0)
+        found.append(exact_matmul(part / spacings, there).amin(1))
+    scores = torch.stack(found).amin(0)
+    return scores if excluded is None else scores.masked_fill_(excluded, math.inf)
