@@ -34,6 +34,7 @@ from .kernels.radial import (
 )
 from .kernels.spectral_mixture import SpectralMixtureKernel
 from .kernels.spherical import SphericalKernel
+from .prediction.leave_one_out import leave_one_out
 from .sampling import sample_paths
 
 __all__ = [
@@ -92,6 +93,7 @@ __all__ = [
     "WaveletKernel",
     "dynaml",
     "fit",
+    "leave_one_out",
     "mlkernels",
     "sample_paths",
     "settings",

@@ -1,23 +1,20 @@
 """Chooses the method and the start of a fit, and reports on it."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import gpytorch
 import numpy as np
 import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from ..errors import ConvergenceWarning, NotFiniteError
-from ..solvers import plan
 from .coordinates import Array, Coordinates
 from .descent import descend
-from .objective import Objective, Problem, gradient_of
+from .objective import Objective, Problem, gradient_of, require_data, training
 from .scoring import Outcome, score
 from .search import Search
 from .standard_errors import standard_errors
@@ -56,14 +53,10 @@ def fit(model: Any, callback: Callable[[float], None] | None = None) -> FitResul
     The model ends with the best parameters seen, also if this is interrupted, and in the mode that it was in.
     `callback` gets the loss after each improvement, while the model holds the parameters that gave it.
     """
-    if not isinstance(model, gpytorch.models.ExactGP):
-        hint = " Fit each of its `models`." if hasattr(model, "models") else ""
-        raise TypeError(f"fit needs an ExactGP, not a {type(model).__name__}.{hint}")
-    if model.train_inputs is None or model.train_targets is None or not model.train_targets.numel():
-        raise ValueError("The model has no training data. Give it some with set_train_data.")
+    require_data(model, "fit")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("The model has no parameter that requires a gradient, so there is nothing to fit.")
-    with _training(model):
+    with training(model), torch.enable_grad():
         objective = Objective(model)
         problem = objective.problem()
         search = Search(objective, _coordinates(objective, problem), callback)
@@ -80,19 +73,6 @@ def fit(model: Any, callback: Callable[[float], None] | None = None) -> FitResul
     return FitResult(
         float(search.loss.sum()), search.evaluations, outcome.cause is None, lambda: _errors(search, outcome, state)
     )
-
-
-@contextmanager
-def _training(model: Any) -> Iterator[None]:
-    was_training = model.training
-    model.train()
-    plan.forget(model)
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        plan.forget(model)
-        model.train(was_training)
 
 
 def _state(model: Any) -> list[Tensor]:
@@ -177,7 +157,7 @@ def _errors(search: Search, outcome: Outcome, state: list[Tensor]) -> dict[str, 
     current, objective.wide = [tensor.detach().clone() for tensor in _state(model)], True
     try:
         _put_back(_state(model), state)
-        with _training(model):
+        with training(model), torch.enable_grad():
             found = standard_errors(objective, coordinates, search.best, search.loss, curvature, index)
     finally:
         _put_back(_state(model), current)

@@ -1,6 +1,8 @@
 """The loss that a fit minimises: minus the log marginal likelihood and the log priors, in nats a point."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -31,6 +33,27 @@ class Evaluation(NamedTuple):
     raw_slopes: Array
     problem: Problem | None
     solution: Tensor | None
+
+
+def require_data(model: Any, function: str) -> None:
+    if not isinstance(model, gpytorch.models.ExactGP):
+        hint = " Call it on each of its `models`." if hasattr(model, "models") else ""
+        raise TypeError(f"{function} needs an ExactGP, not a {type(model).__name__}.{hint}")
+    if model.train_inputs is None or model.train_targets is None or not model.train_targets.numel():
+        raise ValueError("The model has no training data. Give it some with set_train_data.")
+
+
+@contextmanager
+def training(model: Any) -> Iterator[None]:
+    """In training mode, and with a plan of its own."""
+    was_training = model.training
+    model.train()
+    plan.forget(model)
+    try:
+        yield
+    finally:
+        plan.forget(model)
+        model.train(was_training)
 
 
 class Objective:

@@ -335,6 +335,13 @@ class SumOperator(ExactOperator, stock.SumLinearOperator):
     def submatrices(self, index: Tensor) -> Tensor:
         return reduce(operators.add, [part.submatrices(index) for part in self.linear_ops])
 
+    def joint_positions(self) -> Tensor | None:
+        found = [part.joint_positions() for part in self.linear_ops]
+        return None if any(part is None for part in found) else max(found, key=lambda part: float(part.square().sum()))
+
+    def blocks(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return reduce(operators.add, [part.blocks(rows, columns) for part in self.linear_ops])
+
     def density(self) -> float:
         return sum(part.density() for part in self.linear_ops)
 

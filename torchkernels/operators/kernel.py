@@ -210,6 +210,13 @@ class KernelOperator(ExactOperator):
     def submatrices(self, index: Tensor) -> Tensor:
         return self._like(self.parameters, *[side[index] for side in self.points]).to_dense()
 
+    def joint_positions(self) -> Tensor:
+        points = torch.cat([self.points[0], self.points[-1]]).detach().double()
+        return (points - points.mean(0)) * spatial.axis_scales(self.formula, self.parameters.detach())
+
+    def blocks(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self._like(self.parameters, self.points[0][rows], self.points[-1][columns]).to_dense()
+
     def density(self) -> float:
         return 1.0 if self._is_small() else self._engine(self._flat()).density
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -139,8 +140,20 @@ class PosteriorOperator(ExactOperator):
 
     @eager
     def _diagonal(self) -> Tensor:
-        prior, (solver, operator, tolerance, *_) = widened(self.prior)._diagonal(), self.given
-        blocks, goal, pieces = [self._blocks(side) for side in self.sides], Goal(None, tolerance), []
+        prior, explained = widened(self.prior)._diagonal(), None
+        if len(self.sides) == 1 and not (is_symbolic() or (torch.is_grad_enabled() and self.requires_grad)):
+            explained = self.given.solver.explained_nearby(self.sides[0], Goal(None, math.inf, prior))
+        if explained is None:
+            explained = self._explained(self.sides, prior)
+        elif len(rest := explained.isnan().reshape(-1, self.size(-1)).any(0).nonzero()[:, 0]):
+            explained[..., rest] = self._explained([self.sides[0].block(rest, EVERYTHING)], prior[..., rest])
+        variances = prior - explained
+        self._require_resolved(prior, variances)
+        return variances.to(self.dtype)
+
+    def _explained(self, sides: list[ExactOperator], prior: Tensor) -> Tensor:
+        solver, operator, tolerance, *_ = self.given
+        blocks, goal, pieces = [self._blocks(side) for side in sides], Goal(None, tolerance), []
         for (run, repeats, left), (_, _, right) in zip(blocks[0], blocks[-1], strict=True):
             columns = left.to_dense().mT
             if left is right:
@@ -148,9 +161,7 @@ class PosteriorOperator(ExactOperator):
                 pieces.append(derivatives.explained(solver, operator, columns, goal, self.dtype))
             else:
                 pieces.append((right.to_dense().mT * self._solve_for(columns, repeats)).sum(-2))
-        variances = prior - torch.cat(pieces, -1)
-        self._require_resolved(prior, variances)
-        return variances.to(self.dtype)
+        return torch.cat(pieces, -1)
 
     @eager
     def to_dense(self) -> Tensor:

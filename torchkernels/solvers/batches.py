@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .accuracy import Goal
+from .covariance import Covariance
 from .interface import Answer, LogDensity, Solver
 
 
@@ -38,6 +39,16 @@ class Members(Solver):
 
     def _own(self, goal: Goal, part: int | slice) -> Goal:
         return goal if goal.prior is None or self.is_direct else replace(goal, prior=goal.prior[part])
+
+    def explained_nearby(self, cross: Covariance | None, goal: Goal) -> Tensor | None:
+        if self.is_direct or (cross is not None and cross.batch_shape != self.batch_shape):
+            return None
+        found = [
+            solver.explained_nearby(None if cross is None else cross[part], self._own(goal, part))
+            for part, solver in self._each()
+        ]
+        served = next((part for part in found if part is not None), None)
+        return None if served is None else self._join([served * torch.nan if part is None else part for part in found])
 
     def _log_density(self, rhs: Tensor) -> LogDensity:
         found = [solver.log_density(rhs[part]) for part, solver in self._each()]

@@ -57,6 +57,14 @@ class Covariance(LinearOperator):
         """self[index[b]][:, index[b]] for each b. Asked only of an operator that has `positions`."""
         return self._get_indices(*torch.broadcast_tensors(index.unsqueeze(-1), index.unsqueeze(-2)))
 
+    def joint_positions(self) -> Tensor | None:
+        """`positions` of the rows and then of the columns, in one frame."""
+        return None
+
+    def blocks(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """self[rows[b]][:, columns[b]] for each b. Asked only of an operator that has `joint_positions`."""
+        raise NotImplementedError
+
     def density(self) -> float:
         """The work of a product, as a fraction of that of visiting every entry."""
         return 1.0

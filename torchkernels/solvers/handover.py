@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .accuracy import Goal
 from .cholesky import Cholesky
+from .covariance import Covariance
 from .interface import Answer, LogDensity, Solver
 from .iterative import Iterative, TooSlow
 
@@ -30,6 +31,9 @@ class Handover(Solver):
             self.current = self.cholesky
         # Outside the handler, whose traceback would keep the preconditioner's memory.
         return getattr(self.current, operation)(*arguments)
+
+    def explained_nearby(self, cross: Covariance | None, goal: Goal) -> Tensor | None:
+        return self.current.explained_nearby(cross, goal)
 
     def _log_density(self, rhs: Tensor) -> LogDensity:
         return self._ask("_log_density", rhs)

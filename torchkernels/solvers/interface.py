@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..batching import as_columns
 from .accuracy import Goal
+from .covariance import Covariance
 
 
 class LogDensity(NamedTuple):
@@ -69,6 +70,13 @@ class Solver:
         columns, restore = self._fold(rhs)
         half = self._whitened(columns)
         return None if half is None else restore(half)
+
+    def explained_nearby(self, cross: Covariance | None, goal: Goal) -> Tensor | None:
+        """The energies of the rows of `cross`, or of the identity, as far as they can be had without forming those.
+
+        The others are NaN. Without a `goal.prior`, `goal.tolerance` bounds what a basis leaves of an energy.
+        """
+        return None
 
     def feature_posterior(self, residuals: Tensor) -> FeaturePosterior | None:
         """For a covariance of low rank, the posterior of its features' weights, which loses no digits."""

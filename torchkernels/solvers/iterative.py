@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ..errors import SolverError
+from . import maps
 from .accuracy import Goal, ill_conditioned, indefinite, require_finite
 from .conjugate_gradients import (
     TRIAL_ITERATIONS,
@@ -64,7 +65,7 @@ class Iterative(Solver):
         """The factor by which the preconditioner has been seen to understate errors."""
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("preconditioner", "_local")
+        rebuilt = ("preconditioner", "_local", "draws")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     @cached_property
@@ -86,8 +87,18 @@ class Iterative(Solver):
         return self._escalating(self._build)
 
     def _build(self, neighbours: bool = True, known: Neighbours | None = None) -> Preconditioner:
-        generator = torch.Generator(self.noise.device).manual_seed(_SEED)
-        return Preconditioner(self.covariance, self.variances, self.noise, generator, neighbours, known)
+        return Preconditioner(self.covariance, self.variances, self.noise, self.generator(), neighbours, known)
+
+    def generator(self, stream: int = 0) -> torch.Generator:
+        return torch.Generator(self.noise.device).manual_seed(_SEED + stream)
+
+    def plain_preconditioner(self) -> Preconditioner:
+        """One of low rank alone, with entries in float64."""
+        return Preconditioner(self.wide_covariance, self.variances, self.noise, self.generator(), False, None)
+
+    @cached_property
+    def draws(self) -> maps.Draws:
+        return maps.draw(self)
 
     @cached_property
     def _local(self) -> LocalVariances:
@@ -228,6 +239,12 @@ class Iterative(Solver):
                     return Answer(solution, energy)
                 raise ill_conditioned("a solution (see also gpytorch.settings.cg_tolerance)")
             previous, ceiling = excess, error / residual_excess.clamp_min(1) / 2
+
+    @torch.no_grad()
+    def explained_nearby(self, cross: Covariance | None, goal: Goal) -> Tensor | None:
+        if cross is not None and cross.batch_shape:
+            return None
+        return maps.explained_nearby(self, cross, goal, lambda count: min(self._time_left(count), self._seconds(count)))
 
     @torch.no_grad()
     def _explained(self, rhs: Tensor, goal: Goal) -> Tensor:

@@ -72,5 +72,11 @@ class Observed(Solver):
     def _whitened(self, rhs: Tensor) -> Tensor | None:
         return self.inner.whitened(self._observed(rhs))
 
+    def explained_nearby(self, cross: Covariance | None, goal: Goal) -> Tensor | None:
+        if self.kept is not None and cross is not None:
+            cross = cross._getitem(slice(None), self.kept, *[slice(None)] * len(cross.batch_shape))
+        found = self.inner.explained_nearby(cross, goal)
+        return found if found is None or cross is not None else self._in_place(found.unsqueeze(-1)).squeeze(-1)
+
     def feature_posterior(self, residuals: Tensor) -> FeaturePosterior | None:
         return self.inner.feature_posterior(self._observed(residuals))

@@ -15,7 +15,7 @@ from ..costs import costs
 from ..covariance import Covariance
 from .neighbourhoods import SCATTERED, SPATIAL, Neighbourhood
 
-_MAX_SPATIAL_AXES = 4
+MAX_SPATIAL_AXES = 4
 _MAX_SEARCHED_AXES = 64
 _NEGLIGIBLE_SPREAD = 0.05  # Of an axis, relative to the widest.
 
@@ -59,7 +59,9 @@ class Outlook(NamedTuple):
 class Planner:
     def __init__(self, covariance: Covariance, neighbours: bool) -> None:
         self.covariance, self.size, self.cost = covariance, covariance.size(-1), costs(covariance.device)
-        self.positions = _spread_axes(covariance.positions()) if neighbours else None
+        positions = covariance.positions() if neighbours else None
+        axes = None if positions is None else spread_axes(positions)
+        self.positions = None if positions is None or axes is None else positions[:, axes]
         self.axes = 0 if self.positions is None else self.positions.shape[1]
         # The factor is copied once as it grows.
         self.max_rank = min(memory.budget(covariance.device) // (2 * torch.float64.itemsize * self.size), self.size)
@@ -76,7 +78,7 @@ class Planner:
         )
         if not self.axes or remainder <= _SMALL_REMAINDER:
             return plain
-        if self.axes <= _MAX_SPATIAL_AXES:
+        if self.axes <= MAX_SPATIAL_AXES:
             return Outlook(SPATIAL, _SPATIAL_ITERATIONS, _SPATIAL_SPREAD)
         crowd = gain / (1 + remainder)
         iterations = _FEWEST_ITERATIONS + min(
@@ -114,10 +116,10 @@ class Planner:
         return 0 < self.axes <= 2 and first_block.remainder > _ROUGH_REMAINDER
 
 
-def _spread_axes(positions: Tensor | None) -> Tensor | None:
+def spread_axes(positions: Tensor) -> Tensor | None:
     """The axes along which the points spread."""
-    if positions is None or len(positions) <= 2 * SPATIAL.size or not positions.shape[1]:
+    if len(positions) <= 2 * SPATIAL.size or not positions.shape[1]:
         return None
     spreads, axes = positions.std(0).topk(min(positions.shape[1], _MAX_SEARCHED_AXES))
     count = int((spreads > _NEGLIGIBLE_SPREAD * spreads[0]).sum())
-    return positions[:, axes[:count].sort().values] if count else None
+    return axes[:count].sort().values if count else None

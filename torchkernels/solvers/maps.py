@@ -1,0 +1,142 @@
+"""Finds kᵀA⁻¹k for any number of columns k, as a map of variances needs, for the price of a few solves.
+
+Weights w from a small basis give 2kᵀw − wᵀAw, which falls short by exactly rᵀA⁻¹r, where r = k − Aw. For s with
+covariance A⁻¹, that is the mean of (sᵀk − (As)ᵀw)². So one set of draws measures the shortfall of every column, and
+makes up for it. Columns that fall short by too much get a larger basis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.blocked import block_elements
+from .accuracy import Goal
+from .cholesky import half_solve
+from .covariance import Covariance, widened
+from .preconditioner.planning import MAX_SPATIAL_AXES, spread_axes
+from .roots import inverse_draws
+from .surroundings import DESIGNS, Patches, Surroundings
+
+if TYPE_CHECKING:
+    from .iterative import Iterative
+
+DRAWS = 32
+SPREAD = math.sqrt(
+    2 / DRAWS
+)  # Of a shortfall as they measure it. They find under a quarter of it once in 100,000 times.
+MAX_SHORTFALL = 0.015  # As measured. One in those 100,000 is then off by the contract's 5%, and the median by 0.25%.
+_DIRECTION_TOLERANCE = 0.2  # A draw's whole error, in standard deviations of a single direction.
+_SOLVES = 2  # The draws take as long as this many solves with as many columns.
+_TRIAL_GROUPS = 4
+_NEAR_DESIGNS = 2  # Where these fail, every observation may matter, and the basis of the whole is tried.
+_LEAST_WEIGHT = 1e-4  # A direction of that basis with less variance than this, over the noise, explains nothing.
+
+
+class Draws(NamedTuple):
+    vectors: Tensor
+    products: Tensor
+
+
+def draw(solver: Iterative) -> Draws:
+    tolerance = _DIRECTION_TOLERANCE / math.sqrt(solver.size)
+    vectors = inverse_draws(solver, DRAWS, tolerance, solver.generator(stream=1))
+    return Draws(vectors, solver._multiply(vectors, solver.wide_covariance))
+
+
+def explained_nearby(
+    solver: Iterative, cross: Covariance | None, goal: Goal, seconds: Callable[[int], float]
+) -> Tensor | None:
+    """For the rows of `cross`, or of the identity. NaN for those that other means, which take `seconds`, serve sooner."""
+    count = solver.size if cross is None else cross.size(-2)
+    if "draws" not in vars(solver) and seconds(count) < _SOLVES * solver._seconds(DRAWS):
+        return None
+    positions = solver.covariance.joint_positions()
+    if positions is not None and cross is not None:
+        positions = cross.joint_positions()
+    axes = None if positions is None else spread_axes(positions[-solver.size :])
+    if positions is None or axes is None or len(axes) > MAX_SPATIAL_AXES or not positions.isfinite().all():
+        return None
+    positions = positions[:, axes]
+    found = _Map(
+        solver, None if cross is None else widened(cross), goal, Surroundings(positions[-solver.size :], solver.noise)
+    )
+    for place, design in enumerate(DESIGNS):
+        if place == _NEAR_DESIGNS and cross is not None and 2 * len(found.pending()) > max(count, DRAWS):
+            found.try_whole()
+        if not len(pending := found.pending()):
+            break
+        patches = found.surroundings.patches(positions[pending], pending, design)
+        if patches.seconds(solver.wide_covariance) > seconds(len(pending)):
+            break
+        trial = torch.linspace(0, len(patches) - 1, min(_TRIAL_GROUPS, len(patches)), device=pending.device).long()
+        if found.try_patches(patches[trial]) > 1 / 2 or len(patches) <= _TRIAL_GROUPS**2:
+            found.try_patches(patches[torch.ones_like(patches.sizes, dtype=torch.bool).index_fill_(0, trial, False)])
+    return found.energies
+
+
+class _Map:
+    def __init__(self, solver: Iterative, cross: Covariance | None, goal: Goal, surroundings: Surroundings) -> None:
+        self.solver, self.cross, self.goal, self.surroundings = solver, cross, goal, surroundings
+        self.projected = solver.draws.vectors if cross is None else cross._matmul(solver.draws.vectors)
+        self.energies = torch.full_like(self.projected[:, 0], torch.nan)
+
+    def pending(self) -> Tensor:
+        return self.energies.isnan().nonzero()[:, 0]
+
+    def _accept(self, rows: Tensor, columns: Tensor, products: Tensor) -> Tensor:
+        """Which `rows` meet the goal, given their `columns` and the draws' `products` in a basis where A is I."""
+        shortfall = (self.projected[rows] - columns.mT @ products).square().mean(-1)
+        energy = columns.square().sum(-2) + shortfall
+        if self.goal.prior is None:
+            accepted = shortfall <= min(MAX_SHORTFALL, self.goal.tolerance or 0) * energy
+        else:
+            accepted = shortfall <= MAX_SHORTFALL * (self.goal.prior[rows] - energy)
+        self.energies[rows[accepted]] = energy[accepted]
+        return accepted
+
+    def try_patches(self, patches: Patches) -> float:
+        """Gives the share of their rows that they served."""
+        solver, served, tried = self.solver, 0.0, 0
+        for rows, basis in self.surroundings.bases(patches):
+            gram = basis.project(solver.wide_covariance, solver.noise)
+            if self.cross is None:
+                columns = (basis.index.unsqueeze(-1) == rows.unsqueeze(-2)).double()
+            else:
+                columns = self.cross.blocks(rows, basis.index).mT
+            # A factorisation that fails gives NaN, which meets no goal.
+            factor, failed = torch.linalg.cholesky_ex(gram)
+            both = half_solve(factor, basis.reduce(torch.cat([columns, solver.draws.products[basis.index]], -1)))
+            both[failed != 0] = torch.nan
+            accepted = self._accept(rows, *both.tensor_split([rows.shape[1]], -1))
+            served, tried = served + float(accepted.double().mean(1).sum()), tried + len(rows)
+        return served / max(1, tried)
+
+    def try_whole(self) -> None:
+        """In the span of a low-rank factor of the covariance, which serves where the kernel is smooth."""
+        solver, cross = self.solver, self.cross
+        assert cross is not None
+        plain = solver.plain_preconditioner()
+        weights, directions = torch.linalg.eigh(plain.factor @ plain.factor.mT)
+        kept = weights > _LEAST_WEIGHT
+        if not kept.any():
+            return
+        basis = plain.whitening.apply_transposed(
+            plain.factor.mT @ (directions * (weights * (1 + weights)).rsqrt())[:, kept]
+        )
+        del plain
+        gram = torch.cat(
+            [basis.mT @ solver._multiply(part, solver.wide_covariance) for part in basis.split(DRAWS, 1)], 1
+        )
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        if failed:
+            return
+        products = half_solve(factor, basis.mT @ solver.draws.products)
+        for rows in self.pending().split(max(solver.size, block_elements(basis.device) // len(gram))):
+            block = cross._getitem(rows, slice(None))
+            columns = torch.cat([block._matmul(part) for part in basis.split(DRAWS, 1)], 1)
+            self._accept(rows, half_solve(factor, columns.mT), products)
