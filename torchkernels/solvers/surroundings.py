@@ -13,10 +13,11 @@ from ..backends.blocked import block_elements
 from ..backends.spatial import Tree, split_into_tiles
 from .costs import costs
 from .covariance import Covariance
+from .preconditioner.neighbourhoods import nearest_boxes
 
 _AVERAGED = (1, 4, 16)
 _TILE = _AVERAGED[-1]
-_SEARCHED_TOGETHER = 64  # Groups, which share one search among all tiles.
+_SEARCHED_TOGETHER = 1024  # Groups, whose lists of tiles are held at once.
 
 
 class Design(NamedTuple):
@@ -96,7 +97,7 @@ class Surroundings:
     def __init__(self, positions: Tensor, noise: Tensor) -> None:
         self.positions, order = positions, Tree(positions, leaf=_AVERAGED[1]).order
         self.index = split_into_tiles(order, _TILE)
-        self.centres = positions[self.index].mean(1)
+        self.corners = torch.stack(positions[self.index].aminmax(dim=1))
         precision = 1 / noise[order].clamp_min(torch.finfo(torch.float32).tiny)
         self.precisions = torch.nn.functional.pad(precision, (0, -len(order) % _TILE)).view_as(self.index)
 
@@ -123,18 +124,9 @@ class Surroundings:
         together = max(_SEARCHED_TOGETHER, step)
         for first in range(0, len(patches), together):
             part = patches[first : first + together]
-            near = self._nearest(part.corners, sum(patches.tiles))
+            near = nearest_boxes(part.corners, self.corners, sum(patches.tiles))
             for rows, sizes, tiles in zip(part.rows.split(step), part.sizes.split(step), near.split(step), strict=True):
                 precisions = self.precisions[tiles].flatten(1)
                 sums = [precisions[:, ring].unflatten(1, (-1, averaged)) for ring, averaged in rings]
                 weights = [(own / own.sum(-1, keepdim=True)).nan_to_num(0).flatten(1) for own in sums]
                 yield rows[:, : int(sizes.max())], Basis(self.index[tiles].flatten(1), torch.cat(weights, 1), rings)
-
-    def _nearest(self, corners: Tensor, count: int) -> Tensor:
-        """For each box, this many tiles from the nearest on."""
-        low, high = corners[0].amin(0), corners[1].amax(0)
-        distances = torch.linalg.vector_norm(self.centres - (low + high) / 2, dim=1)
-        candidates = (distances <= distances.kthvalue(count).values + (high - low).norm()).nonzero()[:, 0]
-        centres, (low, high) = self.centres[candidates], corners.unsqueeze(2)
-        gaps = torch.maximum(low - centres, centres - high).clamp_min(0).square().sum(-1)
-        return candidates[gaps.topk(count, largest=False).indices]

@@ -13,7 +13,7 @@ from ..conjugate_gradients import Breakdown
 from ..covariance import Covariance
 from .neighbourhoods import Neighbours, find_neighbours
 from .planning import Planner, Progress
-from .whitening import Diagonal, Vecchia, vecchia
+from .whitening import Diagonal, Whitening, vecchia
 
 _ROUNDING = {torch.float32: 30 * torch.finfo(torch.float32).eps, torch.float64: 1e-12}
 """The errors of a block of entries act as noise of about this share of the variance."""
@@ -40,14 +40,13 @@ class Preconditioner:
         noise, planner = noise.maximum(jitter).maximum(variances * _LEAST_NOISE), Planner(covariance, neighbours)
         factor, progress = self._pivoted_cholesky(covariance, variances, noise, jitter, planner)
         self.outlook = planner.outlook(progress)
-        self.whitening: Diagonal | Vecchia = Diagonal(noise)
+        self.whitening: Whitening = Diagonal(noise)
         self.neighbours, self.seconds = None, planner.building_seconds(progress.rank, self.outlook.neighbourhood)
         if neighbourhood := self.outlook.neighbourhood:
-            order = torch.randperm(self.size, generator=generator, device=noise.device)
             assert planner.positions is not None
             serves = known is not None and known.serve(planner.positions, neighbourhood)
-            self.neighbours = known if known and serves else find_neighbours(planner.positions, order, neighbourhood)
-            self.whitening = vecchia(covariance, factor, noise + jitter, self.neighbours.groups, neighbourhood.ridge)
+            self.neighbours = known if known and serves else find_neighbours(planner.positions, neighbourhood, generator)
+            self.whitening = vecchia(covariance, factor, noise + jitter, self.neighbours.groups, neighbourhood)
             self.seconds += planner.cost.search_seconds(self.size)
         self.whitening.whiten_rows(factor)
         self.factor = factor

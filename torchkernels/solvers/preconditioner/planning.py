@@ -25,7 +25,7 @@ _ITERATIONS_PER_ROOT = 10  # Without neighbours, for each unit of √remainder. 
 _ITERATIONS_PER_ROOT_CONDITIONED = 4
 _ITERATIONS_PER_CROWD = 1.8  # With neighbours, for each point that is still correlated with another.
 _SPREAD_PER_LOG_REMAINDER, _SPREAD_PER_LOG_CROWD, _MAX_SPREAD = 0.55, 0.3, 1.4
-_SPATIAL_ITERATIONS, _SPATIAL_SPREAD = 15, 0.2
+_SPATIAL_ITERATIONS, _SPATIAL_SPREAD = 8, 0.2
 
 _BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the time that the iterations are expected to.
 _BUILDING_FLOPS = 3  # Times n · rank²: the pivots' updates, the whitening and the core.
@@ -92,7 +92,7 @@ class Planner:
 
     def building_seconds(self, rank: int, neighbourhood: Neighbourhood | None) -> float:
         """The part of the time to build that grows with the rank."""
-        conditioning = self.cost.conditioning_seconds(self.size, rank, neighbourhood.size) if neighbourhood else 0
+        conditioning = self.cost.conditioning_seconds(self.size // neighbourhood.members, rank, neighbourhood.size) if neighbourhood else 0
         return _BUILDING_FLOPS * self.size * rank**2 * self.cost.flop + conditioning
 
     def next_block(self, progress: Progress) -> int:
@@ -118,7 +118,7 @@ class Planner:
 
 def spread_axes(positions: Tensor) -> Tensor | None:
     """The axes along which the points spread."""
-    if len(positions) <= 2 * SPATIAL.size or not positions.shape[1]:
+    if len(positions) <= SPATIAL.size or not positions.shape[1]:
         return None
     spreads, axes = positions.std(0).topk(min(positions.shape[1], _MAX_SEARCHED_AXES))
     count = int((spreads > _NEGLIGIBLE_SPREAD * spreads[0]).sum())
