@@ -78,6 +78,7 @@ MODELS = {
         x, y, gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel()) * tk.RQKernel()
     ),
     "a small network": lambda x, y: gps.ExactGP(x, y, tk.ScaleKernel(tk.RBFKernel()), features=torch.nn.Linear(2, 2)),
+    "a matrix": lambda x, y: gps.ExactGP(x, y, tk.ScaleKernel(tk.MahalanobisKernel(2))),
     "a closed end": lambda x, y: gps.ExactGP(x, y, tk.ScaleKernel(tk.GammaExponentialKernel())),
     "fixed noise": lambda x, y: gps.ExactGP(
         x, y, scaled(), likelihoods.FixedNoiseGaussianLikelihood(0.01 + x[:, 0] / 9)
@@ -177,6 +178,14 @@ def test_standard_errors(kind, solver):
     assert gp.kernel.outputscale.item() == pytest.approx(77)
     for name, expected in dense_standard_errors(fitted).items():
         assert (found[name] / expected - 1).abs().max() < 0.2
+
+
+def test_standard_errors_of_a_matrix_are_those_of_its_entries():
+    x, y = gps.data(150, 1)
+    matrix, scalar = (gps.ExactGP(x, y, kernel).double() for kernel in (tk.MahalanobisKernel(1), tk.RBFKernel()))
+    of_square = next(errors for name, errors in tk.fit(matrix).standard_errors.items() if name.startswith("kernel"))
+    of_length = tk.fit(scalar).standard_errors["kernel.raw_lengthscale"]
+    assert of_square.item() == pytest.approx((2 * scalar.kernel.lengthscale * of_length).item(), rel=0.05)
 
 
 def test_standard_errors_of_other_data_are_refused():

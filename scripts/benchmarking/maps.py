@@ -22,7 +22,11 @@ def ours(model: Model, cells: Tensor, truth: Tensor, checked: int) -> None:
     start = time.perf_counter()
     result = tk.fit(model)
     fitted = time.perf_counter()
-    print(f"torchkernels: fit {fitted - start:.1f} s, {result.evaluations} evaluations, loss {result.loss:.4f}", flush=True)
+    print(
+        f"torchkernels: fit {fitted - start:.1f} s, {result.evaluations} evaluations, loss {result.loss:.4f}",
+        flush=True,
+    )
+    print(model.kernel, f"noise {model.likelihood.noise.item():.3g}")
     with torch.no_grad():
         posterior = model.eval()(cells)
         mean, variance = posterior.mean, posterior.variance
@@ -57,10 +61,12 @@ def gpboost(x: Tensor, y: Tensor, cells: Tensor, truth: Tensor) -> None:
     model = gpboost.GPModel(gp_coords=x.double().numpy(), cov_function="exponential", gp_approx="vecchia")
     model.fit(y.double().numpy(), X=with_trend(x))
     fitted = time.perf_counter()
-    print(f"GPBoost: fit {fitted - start:.1f} s, its own approximate loss {model.get_current_neg_log_likelihood() / len(x):.4f}")
+    print(f"GPBoost: fit {fitted - start:.1f} s, loss {model.get_current_neg_log_likelihood() / len(x):.4f}")
     model.set_prediction_data(num_neighbors_pred=100)
     mean = model.predict(gp_coords_pred=cells.double().numpy(), X_pred=with_trend(cells), predict_var=True)["mu"]
-    print(f"GPBoost: map {time.perf_counter() - fitted:.1f} s, RMSE {(torch.tensor(mean) - truth).square().mean().sqrt():.4f}")
+    rmse = (torch.tensor(mean) - truth).square().mean().sqrt()
+    print(f"GPBoost: map {time.perf_counter() - fitted:.1f} s, RMSE {rmse:.4f}")
+    print(model.get_cov_pars(), model.get_coef())
 
 
 def satellite(options: argparse.Namespace) -> None:

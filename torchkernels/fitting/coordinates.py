@@ -22,7 +22,9 @@ class Coordinates:
         found = [entry for entry in model.named_parameters_and_constraints() if entry[1].requires_grad]
         self.groups, self.names = groups, [name for name, _, _ in found]
         self.parameters: list[Tensor] = [parameter for _, parameter, _ in found]
-        self.constraints = [rule if raw.is_cpu else rule and deepcopy(rule).cpu() for _, raw, rule in found]
+        self.given_constraints = [rule if raw.is_cpu else rule and deepcopy(rule).cpu() for _, raw, rule in found]
+        # One without bounds, such as that of a covariance matrix, need not act on each entry alone.
+        self.constraints = [rule if _has_bound(rule) else None for rule in self.given_constraints]
         self.edges = np.cumsum([0, *(parameter.numel() // groups for parameter in self.parameters)])
         self.size = int(self.edges[-1])
         values, lower, upper = map(self.joined, zip(*map(_limits, self.parameters, self.constraints), strict=True))
@@ -59,16 +61,25 @@ class Coordinates:
         """The change in each coordinate that counts as large."""
         return np.where(self.logged, 1, np.maximum(self.least_unit, np.abs(point)))
 
-    def value_slopes(self, point: Array) -> Array:
-        """The derivatives of the constrained values."""
-        return np.exp(np.where(self.logged, point, 0))
+    def _values(self, points: Array) -> Array:
+        return np.where(self.logged, np.exp(np.where(self.logged, points, 0)) - self.offset, points)
+
+    def value_errors(self, point: Array, deviations: Array) -> Array:
+        """The constrained values' standard deviations, if the coordinates' error is a standard normal sum of these."""
+        nudges = _MARGIN / np.abs(deviations / self.units(point)).max((1, 2), keepdims=True).clip(_NUDGE)
+        parts = self._split(self._values(np.concatenate([point[None], point + nudges * deviations])))
+        for place, (given, used) in enumerate(zip(self.given_constraints, self.constraints, strict=True)):
+            if given is not used:
+                raw = torch.from_numpy(parts[place]).reshape(-1, *self.parameters[place].shape)
+                parts[place] = given.transform(raw).reshape(parts[place].shape).numpy()
+        values = np.concatenate(parts, -1)
+        return np.linalg.norm((values[1:] - values[0]) / nudges, axis=0)
 
     @torch.no_grad()
     def write(self, point: Array) -> Array:
         """Puts `point` into the model, and gives the derivatives of the raw parameters in it."""
         nudge = _NUDGE * self._magnitude(point)
-        both = np.stack([point, point + nudge])
-        values = np.where(self.logged, self.value_slopes(both) - self.offset, both)
+        values = self._values(np.stack([point, point + nudge]))
         slopes = []
         for parameter, constraint, part in zip(self.parameters, self.constraints, self._split(values), strict=True):
             raw = torch.from_numpy(part).reshape(2, *parameter.shape)
@@ -76,6 +87,12 @@ class Coordinates:
             parameter.copy_(raw[0].to(parameter.dtype))
             slopes.append(np.diff(raw.numpy().reshape(2, self.groups, -1), axis=0)[0])
         return np.concatenate(slopes, 1) / nudge
+
+
+def _has_bound(constraint: Any) -> bool:
+    return constraint is not None and bool(
+        (constraint.lower_bound.isfinite() | constraint.upper_bound.isfinite()).any()
+    )
 
 
 @torch.no_grad()

@@ -21,8 +21,9 @@ from .standard_errors import standard_errors
 from .subsets import explains_something, subsets
 
 MAX_SCORED = 128  # Each parameter is a column of a solve. This many take as long as the gradients that they save.
-# In nats a point. Evaluations are dear where a subset pays, and there the loss's own error is larger still.
-_TOLERANCE, _LARGE_TOLERANCE = 1e-4, 3e-4
+_TOLERANCE = 1e-4  # In nats a point: the gain at which a fit stops.
+# Where a subset pays, evaluations are dear, and a fit stops within this many nats in all, or these limits a point.
+_LARGE_NATS, _LARGE_LIMITS = 3, (1e-5, 3e-4)
 _SUBSET_TOLERANCE = 3e-3  # A subset's optimum is further than this from that of all points.
 _SURELY_BETTER = 0.3  # In nats a point. A subset that gains less may only have lost a start that was fitted already.
 
@@ -124,7 +125,8 @@ def _minimise(search: Search, problem: Problem) -> Outcome:
         )
     if not scored:
         return Outcome(None, descend(search, at))
-    return score(search, at, _LARGE_TOLERANCE if stages else _TOLERANCE, curvature)
+    tolerance = float(np.clip(_LARGE_NATS / objective.size, *_LARGE_LIMITS)) if stages else _TOLERANCE
+    return score(search, at, tolerance, curvature)
 
 
 def _start(search: Search, stages: list[Tensor]) -> tuple[Array, float, Array | None]:

@@ -46,7 +46,7 @@ def standard_errors(
         changes = np.stack([gradient(step) - gradient(-step) for step in np.moveaxis(steps, 2, 0)], 2) / 2
     hessian = steps.mT @ (changes + steps * ~free[:, :, None])
     values, vectors = np.linalg.eigh((hessian + hessian.mT) / 2)
-    variances = ((steps @ vectors) ** 2 / np.abs(values).clip(_NEGLIGIBLE * _RISE)[:, None]).sum(2) / objective.size
-    errors = np.full_like(point, np.nan)
-    errors[:, chosen] = np.where(free, np.sqrt(variances), np.nan)
-    return errors * coordinates.value_slopes(point)
+    deviations, known = np.zeros((len(chosen), *point.shape)), np.zeros(point.shape, bool)
+    roots = steps @ vectors / np.sqrt(objective.size * np.abs(values).clip(_NEGLIGIBLE * _RISE))[:, None]
+    deviations[:, :, chosen], known[:, chosen] = np.moveaxis(roots * free[:, :, None], 2, 0), free
+    return np.where(known, coordinates.value_errors(point, deviations), np.nan)

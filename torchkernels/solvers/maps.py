@@ -51,7 +51,7 @@ def draw(solver: Iterative) -> Draws:
 def explained_nearby(
     solver: Iterative, cross: Covariance | None, goal: Goal, seconds: Callable[[int], float]
 ) -> Tensor | None:
-    """For the rows of `cross`, or of the identity. NaN for those that other means, which take `seconds`, serve sooner."""
+    """For the rows of `cross`, or of the identity. NaN where other means, which take `seconds`, are quicker."""
     count = solver.size if cross is None else cross.size(-2)
     if "draws" not in vars(solver) and seconds(count) < _SOLVES * solver._seconds(DRAWS):
         return None

@@ -1,4 +1,4 @@
-"""Groups near points, and gives each group a small basis: the observations around it, averaged more as they are further."""
+"""Groups near points, and gives each group a small basis: the observations around it, the far ones averaged."""
 
 from __future__ import annotations
 

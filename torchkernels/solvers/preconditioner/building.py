@@ -45,7 +45,9 @@ class Preconditioner:
         if neighbourhood := self.outlook.neighbourhood:
             assert planner.positions is not None
             serves = known is not None and known.serve(planner.positions, neighbourhood)
-            self.neighbours = known if known and serves else find_neighbours(planner.positions, neighbourhood, generator)
+            self.neighbours = (
+                known if known and serves else find_neighbours(planner.positions, neighbourhood, generator)
+            )
             self.whitening = vecchia(covariance, factor, noise + jitter, self.neighbours.groups, neighbourhood)
             self.seconds += planner.cost.search_seconds(self.size)
         self.whitening.whiten_rows(factor)

@@ -41,7 +41,10 @@ class Neighbours(NamedTuple):
 
     def serve(self, positions: Tensor, neighbourhood: Neighbourhood) -> bool:
         """Whether these are the same points, under lengthscales of nearly the same proportions."""
-        if positions.shape != self.positions.shape or self.groups.shape[1] != neighbourhood.size + neighbourhood.members:
+        if (
+            positions.shape != self.positions.shape
+            or self.groups.shape[1] != neighbourhood.size + neighbourhood.members
+        ):
             return False
         now, then = positions.std(0), self.positions.std(0)
         shift, stretch = (positions / now - self.positions / then).abs().max(), now / then
@@ -61,13 +64,19 @@ def find_neighbours(positions: Tensor, neighbourhood: Neighbourhood, generator: 
 
 
 def _coarse_to_fine(positions: Tensor, neighbourhood: Neighbourhood, generator: torch.Generator) -> Tensor:
-    """Every other point of a tree comes last, before them every other of the rest, and so on: even cover at each scale."""
+    """Every other point of a tree comes last, every other of the rest before them, and so on: each scale is even."""
     count, members, _ = neighbourhood
     order, levels, device = Tree(positions, leaf=2).order, [], positions.device
-    searched, is_coarser = _NEAR_BOXES[min(positions.shape[1], 3) - 1], torch.arange(2 * members, device=device) % 2 == 0
+    searched, is_coarser = (
+        _NEAR_BOXES[min(positions.shape[1], 3) - 1],
+        torch.arange(2 * members, device=device) % 2 == 0,
+    )
     while len(order) > 1:
         index = pad(order, (0, -len(order) % (2 * members)), value=-1).view(-1, 2 * members)
-        boxes, turn = split_into_tiles(positions[order], 2 * members), torch.randperm(len(index), generator=generator, device=device)
+        boxes, turn = (
+            split_into_tiles(positions[order], 2 * members),
+            torch.randperm(len(index), generator=generator, device=device),
+        )
         corners = torch.stack(boxes.aminmax(dim=1))
         around = nearest_boxes(corners, corners, _SHORTLIST * searched)
         step = max(1, block_elements(device) // (8 * members**2 * searched))
@@ -88,7 +97,7 @@ def _coarse_to_fine(positions: Tensor, neighbourhood: Neighbourhood, generator: 
 
 
 def _nearest_to_any(gaps: Tensor, count: int) -> torch.return_types.topk:
-    """Of (groups, members, candidates). Each member measures in its own spacing, so that lone points get neighbours too."""
+    """Of (groups, members, candidates). Each member measures in its own spacing, so lone ones are served too."""
     # The nearest of each of several interleaved parts give about the distance to as many neighbours.
     parts = gaps.unfold(2, size := min(_SPACING_PARTS, gaps.shape[2]), size).amin(2)
     spacing = parts.nan_to_num(posinf=0).mean(2, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
@@ -104,7 +113,7 @@ def _gaps(corners: Tensor, others: Tensor) -> Tensor:
 
 
 def nearest_boxes(corners: Tensor, among: Tensor, count: int) -> Tensor:
-    """For each of the (2, boxes, axes) `corners`, which follow a tree, the `count` nearest of `among`, nearest first."""
+    """For each of the (2, boxes, axes) `corners` of a tree, the `count` nearest of `among`, nearest first."""
     found, count = [], min(count, among.shape[1])
     for part in corners.split(_SEARCHED_TOGETHER, 1):
         low, high = part[0].amin(0), part[1].amax(0)

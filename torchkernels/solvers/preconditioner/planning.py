@@ -92,7 +92,11 @@ class Planner:
 
     def building_seconds(self, rank: int, neighbourhood: Neighbourhood | None) -> float:
         """The part of the time to build that grows with the rank."""
-        conditioning = self.cost.conditioning_seconds(self.size // neighbourhood.members, rank, neighbourhood.size) if neighbourhood else 0
+        conditioning = (
+            self.cost.conditioning_seconds(self.size // neighbourhood.members, rank, neighbourhood.size)
+            if neighbourhood
+            else 0
+        )
         return _BUILDING_FLOPS * self.size * rank**2 * self.cost.flop + conditioning
 
     def next_block(self, progress: Progress) -> int:

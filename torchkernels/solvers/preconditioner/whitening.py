@@ -70,7 +70,9 @@ class _Pointwise(Whitening):
     def __init__(self, index: Tensor, weights: Tensor) -> None:
         (size, width), self.diagonal = index.shape, weights[:, -1]
         starts, places = _by_point(index, size)
-        self.rows = _Sparse(torch.arange(size + 1, device=index.device) * width, index.flatten(), weights.flatten(), size)
+        self.rows = _Sparse(
+            torch.arange(size + 1, device=index.device) * width, index.flatten(), weights.flatten(), size
+        )
         self.columns = _Sparse(starts, places // width, weights.flatten()[places], size)
 
     def apply(self, vectors: Tensor) -> Tensor:
@@ -115,8 +117,10 @@ class _Grouped(Whitening):
         return total
 
 
-def vecchia(covariance: Covariance, factor: Tensor, noise: Tensor, index: Tensor, neighbourhood: Neighbourhood) -> Whitening:
-    """Whitens covariance − factorᵀ factor + diag(noise). Each row of `index` is a group's neighbours, then its members."""
+def vecchia(
+    covariance: Covariance, factor: Tensor, noise: Tensor, index: Tensor, neighbourhood: Neighbourhood
+) -> Whitening:
+    """Whitens covariance − factorᵀ factor + diag(noise). `index` lists each group's neighbours, then its members."""
     (count, members, ridge), width = neighbourhood, index.shape[1]
     own = torch.eye(width, dtype=noise.dtype, device=noise.device)[count:]
     features, weights, failures = factor.mT.contiguous(), noise.new_empty(len(index), members, width), []
