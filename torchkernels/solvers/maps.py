@@ -32,8 +32,9 @@ SPREAD = math.sqrt(
 MAX_SHORTFALL = 0.015  # As measured. One in those 100,000 is then off by the contract's 5%, and the median by 0.25%.
 _DIRECTION_TOLERANCE = 0.2  # A draw's whole error, in standard deviations of a single direction.
 _SOLVES = 2  # The draws take as long as this many solves with as many columns.
-_TRIAL_GROUPS = 4
-_NEAR_DESIGNS = 2  # Where these fail, every observation may matter, and the basis of the whole is tried.
+_TRIAL_GROUPS = 6
+_WORTHWHILE = 1 / 3  # The share of its trial that a design must serve. The next costs about three times as much.
+_NEAR_DESIGNS = 3  # Where these fail, every observation may matter, and the basis of the whole is tried.
 _LEAST_WEIGHT = 1e-4  # A direction of that basis with less variance than this, over the noise, explains nothing.
 
 
@@ -72,9 +73,9 @@ def explained_nearby(
             break
         patches = found.surroundings.patches(positions[pending], pending, design)
         if patches.seconds(solver.wide_covariance) > seconds(len(pending)):
-            break
-        trial = torch.linspace(0, len(patches) - 1, min(_TRIAL_GROUPS, len(patches)), device=pending.device).long()
-        if found.try_patches(patches[trial]) > 1 / 2 or len(patches) <= _TRIAL_GROUPS**2:
+            continue
+        trial = torch.randperm(len(patches), generator=solver.generator(), device=pending.device)[:_TRIAL_GROUPS]
+        if found.try_patches(patches[trial]) > _WORTHWHILE:
             found.try_patches(patches[torch.ones_like(patches.sizes, dtype=torch.bool).index_fill_(0, trial, False)])
     return found.energies
 

@@ -32,6 +32,7 @@ DESIGNS = (
     Design(64, (16, 0, 0)),
     Design(128, (24, 24, 16)),
     Design(512, (32, 96, 128)),
+    Design(1024, (16, 240, 256)),
     Design(256, (128, 32, 32)),
     Design(2048, (0, 256, 768)),
 )
@@ -56,7 +57,7 @@ class Patches:
         cost, covered = costs(covariance.device), _TILE * sum(self.tiles)
         size = sum(_TILE * tiles // averaged for tiles, averaged in zip(self.tiles, _AVERAGED, strict=True))
         entry = cost.entry_seconds(covariance, 0) + 24 * cost.byte
-        each = covered**2 * entry + cost.cholesky_seconds(size)
+        each = covered**2 * entry / 2 + cost.cholesky_seconds(size)
         return len(self) * each + int(self.sizes.sum()) * (covered * entry + size**2 * cost.flop)
 
 
@@ -80,14 +81,15 @@ class Basis(NamedTuple):
         return (weights.unflatten(1, (-1, 1, averaged)) @ values.unflatten(1, (-1, averaged))).squeeze(2)
 
     def project(self, covariance: Covariance, noise: Tensor) -> Tensor:
-        """Bᵀ(covariance + diag(noise))B, with 1 on the diagonal for a sum of nothing."""
+        """The lower triangle of Bᵀ(covariance + diag(noise))B, with 1 on the diagonal for a sum of nothing."""
         step = max(1, block_elements(noise.device) // (_TILE * self.index.numel())) * _TILE
         parts = []
         for ring, averaged in self.rings:
             for first in range(ring.start, ring.stop, step):
                 run = slice(first, min(first + step, ring.stop))
-                parts.append(self._sums(covariance.blocks(self.index[:, run], self.index), run, averaged))
-        gram = self.reduce(torch.cat(parts, 1).mT)
+                sums = self._sums(covariance.blocks(self.index[:, run], self.index[:, : run.stop]), run, averaged)
+                parts.append(torch.nn.functional.pad(sums, (0, self.index.shape[1] - run.stop)))
+        gram = self.reduce(torch.cat(parts, 1).mT).mT
         variances, totals = self.reduce(torch.stack([self.weights * noise[self.index], self.weights], -1)).unbind(-1)
         gram.diagonal(dim1=-2, dim2=-1).add_(variances + (totals == 0))
         return gram
