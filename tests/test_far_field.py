@@ -22,7 +22,7 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(spatial, "MIN_SORTED_POINTS", {"cpu": 0, "cuda": 0})
     monkeypatch.setattr(planning, "SET_UP_COST", {"cpu": 0, "cuda": 0})
     monkeypatch.setattr(planning, "POINT_COSTS", (0, 0, 0))
-    monkeypatch.setattr(layouts, "MAX_DENSITY", 0.99)
+    monkeypatch.setattr(planning, "MAX_DENSITY", 0.99)
     monkeypatch.setattr(walk, "_TEST_COST", 0)
 
 
@@ -165,6 +165,15 @@ def test_the_same_bits_on_any_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*products)
+
+
+def test_a_formula_that_is_undefined_in_the_corners_of_boxes():
+    class Arc(tk.DistanceKernel):
+        def formula(self, r):
+            return torch.exp(-(r**2)) * (4.01 - r**2).sqrt()
+
+    x = torch.randn(6001, 2)
+    check(Arc(), x / x.norm(dim=1, keepdim=True) * torch.rand(6001, 1) ** 0.1)
 
 
 def test_a_narrow_ring_is_not_missed():

@@ -10,12 +10,10 @@ from torch import Tensor
 from ..formula.splitting import Piece, split_by_axes
 from ..formula.terms import Formula
 from . import sharing
-from .far_field.planning import Planner, is_large, is_very_large
+from .far_field.planning import MAX_DENSITY, Planner, is_large, is_very_large
 from .far_field.tiles import PlannedTiles
 from .interface import Cotangent, LowRank, Tiles
 from .pieces import Gradient, Sum, make_tiles
-
-MAX_DENSITY = 0.9  # Above it, sorting the vectors takes what skipping saves.
 
 
 def arranged(backend: type[Tiles], group: Any, precision: torch.dtype, tiles: Tiles) -> Tiles:
@@ -23,8 +21,8 @@ def arranged(backend: type[Tiles], group: Any, precision: torch.dtype, tiles: Ti
 
     def one(*operands: Any) -> Tiles:
         planner = Planner(backend, make_tiles(backend, *operands), precision)
-        if planner.product and (planned := PlannedTiles(*operands, planner=planner, group=group)).density < MAX_DENSITY:
-            return planned
+        if planner.product:
+            return PlannedTiles(*operands, planner=planner, group=group)
         return _all_pairs(backend, group, planner.matrix)
 
     def member(formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor) -> Tiles:

@@ -20,8 +20,13 @@ from .elementwise import Program, run
 Interval = tuple[Tensor, Tensor]
 
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "product": torch.prod, "max": torch.amax}
-_RISING = ("sqrt", "exp", "exp2", "expm1", "log", "log2", "finite_log2", "log1p", "tanh", "floor", "round", "detach")
-_SWITCHES = ("if_less", "if_equal", "abs", "floor", "round")
+_RISING = (
+    *("sqrt", "exp", "exp2", "expm1", "log", "log2", "finite_log2", "log1p"),
+    *("tanh", "asin", "erf", "floor", "round", "detach"),
+)
+_FALLING = ("matern", "acos")
+_PARTIAL = ("sqrt", "log", "log2", "log1p", "pow", "asin", "acos")  # A box may reach beyond their domains.
+_SWITCHES = ("if_less", "if_equal", "abs", "floor", "round", "atan2", *_PARTIAL)
 
 _program = lru_cache(maxsize=4096)(Program)
 
@@ -63,7 +68,7 @@ def largest(functions: Functions, parameters: Tensor, x: Interval, y: Interval) 
 
 
 def kinked(formula: Formula, parameters: Tensor, x: Interval, y: Interval) -> Tensor:
-    """Whether the formula may change from one branch to another between the boxes. Samples could miss that."""
+    """Whether the formula may change its branch, or leave its domain, between the boxes. Samples could miss that."""
     ranges = _Ranges(formula.terms, parameters, x, y, _switches(formula))
     if ranges.switches or any(term.reduction == "max" for term in formula.terms):
         ranges.of(_outer_switches(formula))
@@ -141,7 +146,7 @@ class _Ranges:
             self.kinked |= undecided.any(0) if undecided.dim() > 1 else undecided
         if found.op in _RISING:
             return exact(args[0][0]), exact(args[0][1])
-        if found.op == "matern":
+        if found.op in _FALLING:
             return exact(args[0][1]), exact(args[0][0])
         if found.op in _RULES:
             return _RULES[found.op](*args)
@@ -159,6 +164,10 @@ def _exactly(found: Expr, parameters: Tensor, *args: Tensor) -> Tensor:
 def _is_decided(op: str, exact: Callable[..., Tensor], a: Interval, *rest: Interval) -> Tensor:
     if op in ("floor", "round"):
         return exact(a[0]) == exact(a[1])
+    if op in _PARTIAL:
+        return ~(exact(a[0], *[b[0] for b in rest]).isnan() | exact(a[1], *[b[1] for b in rest]).isnan())
+    if op == "atan2":
+        return (a[0] > 0) | (a[1] < 0) | (rest[0][0] > 0)
     if op == "abs":
         return (a[0] >= 0) | (a[1] <= 0)
     return torch.logical_or(*_outcomes(op, a, rest[0]))

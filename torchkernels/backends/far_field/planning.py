@@ -29,13 +29,14 @@ _TYPICAL_SHARE = 0.05  # Of the peak: a guess at the root mean square entry, for
 _ANCHORS = 16
 
 # These affect speed alone, and were timed on two cores. Tuples are for boxes that are split along 1, 2 and 3 axes.
-_ORDERS = {torch.float32: (6, 8, 8), torch.float64: (14, 16, 12)}
+_ORDERS = {torch.float32: (6, 8, 8), torch.float64: (14, 16, 14)}
 _WHOLE_AXIS = {torch.float32: 12, torch.float64: 24}  # An axis that so many nodes resolve is not split.
 _MAX_AXES = 8
 SET_UP_COST = {"cpu": 6e7, "cuda": 5e10}
 """Of a far field however small, for each axis that is split, in entries of a product."""
 POINT_COSTS = (2, 12, 30)
 """Of a row or a column in a far field, for each point of a grid, in entries of a product."""
+MAX_DENSITY = 0.9  # Above it, sorting the vectors takes what skipping saves.
 _DEARER = 3  # Times the fewest points that are sorted: for a batch, or a formula that takes interval arithmetic.
 
 
@@ -84,6 +85,14 @@ class Side(NamedTuple):
     def unsorted(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.tree.places)[None]
 
+    def serving(self, places: Tensor) -> Tensor:
+        """Which `points` the values at these places of the tree's order come from."""
+        if not self.proxies:
+            return places
+        boxes = [self.tree.boxes(height).start + (places // TILE >> height) for height in self.proxies.heights]
+        grid = torch.arange(self.proxies.grids.count, device=places.device)
+        return torch.cat([places, (self.proxies.starts(torch.cat(boxes).unique())[:, None] + grid).flatten()])
+
     def spans(self, near: Tensor, far: Tensor) -> Tensor:
         """Where these boxes start and stop among the `points`."""
         spans = self.tree.spans[:, torch.cat([near, far])]
@@ -115,6 +124,13 @@ class Plan(NamedTuple):
         grids = sum(side.proxies.grids.count * side.tree.size for side in self[:2] if side.proxies)
         return int(self.runs.bounds.diff().sum()) * TILE + grids
 
+    def only(self, rows: Tensor) -> "Plan":
+        """For the tiles that hold these of the rows' `points`."""
+        counts = self.runs.offsets.diff()
+        kept = torch.zeros_like(counts, dtype=torch.bool).index_fill_(0, rows // TILE, True)
+        offsets = torch.nn.functional.pad((counts * kept).cumsum(0), (1, 0))
+        return self._replace(runs=Runs(offsets, self.runs.bounds[kept.repeat_interleave(counts)]))
+
     def tiles(self, backend: type[Tiles], matrix: Tiles) -> Tiles:
         rows = self.rows.points
         columns = rows if self.rows is self.columns else self.columns.points
@@ -143,11 +159,11 @@ class Planner:
             return None
         for strictness in _STRICTNESSES if self._may_interpolate else ():
             self._strictness = strictness
-            if not (plan := self._interpolating("product")):
+            if not (plan := self._if_quicker(self._interpolating("product"))):
                 break
             if self._agrees(plan):
                 return plan
-        return self._skipping(self._skipped_by) if self._dies_out() else None
+        return self._if_quicker(self._skipping(self._skipped_by)) if self._dies_out() else None
 
     def gradient(self, task: slopes.Task) -> Plan:
         """For a matrix that has a plan for products."""
@@ -155,6 +171,9 @@ class Planner:
         if self.product.interpolates:
             return self._interpolating(task) or self._skipping(task)
         return self.product if self._skipped_by != "product" else self._skipping(task)
+
+    def _if_quicker(self, plan: Plan | None) -> Plan | None:
+        return plan if plan and plan.work < MAX_DENSITY * math.prod(self.matrix.shape) else None
 
     @property
     def _skipped_by(self) -> slopes.Task:
@@ -294,7 +313,8 @@ class Planner:
         """Checks some rows of a product pair by pair. This finds a feature so narrow that the lines missed it."""
         matrix, (_, n, m) = self.matrix, self.matrix.shape
         rhs = torch.randn(1, m, 1, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-        rhs, chosen = rhs.to(matrix.rows), plan.rows.tree.order[:: max(1, n // _CHECKED_ROWS)]
+        places = (interpolation.scattered(_CHECKED_ROWS, 1, matrix.rows.device)[0] * n).long()
+        rhs, chosen, plan = rhs.to(matrix.rows), plan.rows.tree.order[places], plan.only(plan.rows.serving(places))
         found = plan.rows.scatter(plan.tiles(self.backend, matrix).matmul(plan.columns.gather(rhs)))
         rows = make_tiles(self.backend, self.formula, matrix.parameters, matrix.rows[:, chosen], matrix.columns)
         exact = rows.matmul(rhs).double()
@@ -302,4 +322,4 @@ class Planner:
         # Under a long lengthscale all rows are alike, and may by chance be small.
         kernel = slopes.Functions(self.formula.terms, (self.formula.profile,))
         size = size.maximum(self._sample.typical(self._sample.magnitudes(kernel, self.parameters)) * math.sqrt(m))
-        return bool((error <= _CHECK_MARGIN * self.tolerance * size) & found.isfinite().all())
+        return bool(error <= _CHECK_MARGIN * self.tolerance * size < math.inf)

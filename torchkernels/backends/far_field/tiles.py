@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...formula import slopes
 from .. import sharing
-from ..interface import TILE, Cotangent, LowRank, Runs, Tiles
+from ..interface import TILE, Cotangent, LowRank, Tiles
 from ..pieces import Gradient, make_tiles
 from .planning import Plan, Planner
 
@@ -60,13 +60,6 @@ class PlannedTiles(Tiles):
             if self.group is not None:
                 orders = torch.cat([plan.rows.tree.order, plan.columns.tree.order])
                 sharing.require_agreement(self.group, orders=orders, tiles=plan.runs.bounds)
-                plan = plan._replace(runs=_own_runs(plan.runs, self.group))
+                plan = plan.only(sharing.own_rows(plan.rows.points.shape[1], self.group, self.rows.device))
             self._by_task[task] = plan, plan.tiles(self.planner.backend, self)
         return self._by_task[task]
-
-
-def _own_runs(runs: Runs, group: Any) -> Runs:
-    counts = runs.offsets.diff()
-    own = torch.zeros_like(counts, dtype=torch.bool)
-    own[sharing.own_rows(len(counts) * TILE, group, counts.device)[::TILE] // TILE] = True
-    return Runs(torch.nn.functional.pad((counts * own).cumsum(0), (1, 0)), runs.bounds[own.repeat_interleave(counts)])
