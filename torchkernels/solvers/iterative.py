@@ -31,6 +31,7 @@ from .preconditioner.building import Preconditioner, entry_rounding
 from .preconditioner.neighbourhoods import Neighbours
 
 _SEED = 1_618_033  # Any will do. A fixed one makes answers repeatable, and the same on every rank.
+MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
 _DEFAULT_ITERATIONS = 1000  # GPyTorch's `max_cg_iterations`.
 _SUSPECT_ITERATIONS = 120  # Neighbours that need more, as for a sum over axes, may do more harm than good.
 _MISJUDGEMENT = 2  # The factor by which the estimates of time may be off.
@@ -218,6 +219,7 @@ class Iterative(Solver):
         if start is not None:
             solution, energy = start.solution.clone(), start.energy
             residual = rhs - self._multiply(solution, self.wide_covariance)
+        is_loose = (goal.tolerance or 0) > MAX_ROUNDING
         previous, ceiling = math.inf, torch.full_like(energy, math.inf)
 
         def remaining(gain: Tensor) -> Tensor:
@@ -227,7 +229,7 @@ class Iterative(Solver):
         while True:
             found = self._iterate(whitening.apply(residual), remaining, self._time_left(rhs.shape[1]))
             solution += whitening.apply_transposed(found.vectors)
-            residual = rhs - self._multiply(solution, self.wide_covariance)
+            residual = rhs - self._multiply(solution, self.covariance if is_loose else self.wide_covariance)
             energy, error, residual_excess = self._judge(rhs, solution, residual, goal)
             excess = float((error / allowed(energy).abs()).nan_to_num(0).maximum(residual_excess).max())
             if excess <= 1:

@@ -9,17 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from linear_operator import settings as linear_settings
 from torch import Tensor
 
 from ..backends.blocked import block_elements
 from .accuracy import Goal
 from .cholesky import half_solve
+from .conjugate_gradients import Breakdown, Unconverged
 from .covariance import Covariance, widened
 from .preconditioner.planning import MAX_SPATIAL_AXES, spread_axes
-from .roots import inverse_draws
+from .roots import InverseRoot, inverse_square_root
 from .surroundings import DESIGNS, Patches, Surroundings
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ SPREAD = math.sqrt(
 )  # Of a shortfall as they measure it. They find under a quarter of it once in 100,000 times.
 MAX_SHORTFALL = 0.015  # As measured. One in those 100,000 is then off by the contract's 5%, and the median by 0.25%.
 _DIRECTION_TOLERANCE = 0.2  # A draw's whole error, in standard deviations of a single direction.
+_MAX_ROUNDING = 0.02  # Of a draw. Unlike what the iterations leave, it is spread over all directions.
 _SOLVES = 2  # The draws take as long as this many solves with as many columns.
 _TRIAL_GROUPS = 6
 _WORTHWHILE = 1 / 3  # The share of its trial that a design must serve. The next costs about three times as much.
@@ -44,9 +48,19 @@ class Draws(NamedTuple):
 
 
 def draw(solver: Iterative) -> Draws:
-    tolerance = _DIRECTION_TOLERANCE / math.sqrt(solver.size)
-    vectors = inverse_draws(solver, DRAWS, tolerance, solver.generator(stream=1))
-    return Draws(vectors, solver._multiply(vectors, solver.wide_covariance))
+    normals = solver.noise.new_empty(solver.size, DRAWS).normal_(generator=solver.generator(stream=1))
+    tolerance, cap = _DIRECTION_TOLERANCE / math.sqrt(solver.size), linear_settings.max_cg_iterations.value()
+
+    def attempt() -> Draws:
+        root, multiply = InverseRoot(solver.preconditioner), partial(solver._multiply, covariance=solver.covariance)
+        vectors = root.apply(inverse_square_root(root.around(multiply), None, normals, tolerance, cap))
+        products = solver._multiply(vectors, solver.wide_covariance)
+        rounding = solver._error(root.whitening.apply(products - multiply(vectors)))
+        if not (rounding <= _MAX_ROUNDING**2 * solver.size).all():
+            raise Breakdown
+        return Draws(vectors, products)
+
+    return solver._escalating(attempt)
 
 
 def explained_nearby(
@@ -61,6 +75,10 @@ def explained_nearby(
         positions = cross.joint_positions()
     axes = None if positions is None else spread_axes(positions[-solver.size :])
     if positions is None or axes is None or len(axes) > MAX_SPATIAL_AXES or not positions.isfinite().all():
+        return None
+    try:
+        _ = solver.draws
+    except Unconverged:  # Solves need fewer iterations.
         return None
     positions = positions[:, axes]
     found = _Map(

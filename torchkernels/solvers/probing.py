@@ -28,14 +28,13 @@ from .conjugate_gradients import TRIAL_ITERATIONS, Breakdown, Unconverged, conju
 from .covariance import Covariance
 from .estimate import Estimate, with_gradients
 from .interface import Answer, LogDensity
-from .iterative import Iterative, TooSlow
+from .iterative import MAX_ROUNDING, Iterative, TooSlow
 from .plan import Anchor, Kept, Plan
 from .preconditioner.building import Preconditioner
 from .preconditioner.neighbourhoods import Neighbours
 
 PROBES = 15  # With the targets, they fill the 16 columns that tensor cores take at once.
 _MAX_EXPECTED_PROBES = 256  # Beyond this many, the probes' own spread is asked first.
-_MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
 _MAX_ENERGY = LOSS_ROUNDING * 2 / TRAINING_TOLERANCE**2  # Per point. Beyond it, the loss needs a tighter solve.
 
 # A step's length is the variance, over the eigenvalues of A⁻¹A', of their logarithms. It is about four times the gain
@@ -186,7 +185,7 @@ class Probing(Iterative):
         products = self._multiply(both if self.continues else solutions, self.covariance)
         residual = whitened - whitening.apply(products[:, :count])
         energy, error = vecdot(solved, whitened + residual, dim=0), self._error(residual)
-        if not (error <= min(_MAX_ROUNDING, 10 * self.tolerance) ** 2 * energy).all():
+        if not (error <= min(MAX_ROUNDING, 10 * self.tolerance) ** 2 * energy).all():
             raise Breakdown
         answer = self._confirmed(rhs, Answer(solutions[:, :given], energy[:given]), error[:given])
         logdet = preconditioner.logdet + self.size * float(samples.mean())

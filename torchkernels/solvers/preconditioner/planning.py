@@ -111,8 +111,8 @@ class Planner:
         if outlook.neighbourhood is SPATIAL and progress.remainder < progress.previous / _STEEP_FALL:
             avoidable *= _STEEP_FALL
         costly = building > _BUILDING_SHARE * avoidable * self._iteration_seconds(rank)
-        # Without neighbours to fall back on, the first block is always taken.
-        if (costly and (rank or outlook.neighbourhood is SPATIAL)) or progress.remainder <= _SMALL_REMAINDER:
+        # Only the first block can tell a smooth kernel under much noise, for which neighbours do little.
+        if (costly and rank) or progress.remainder <= _SMALL_REMAINDER:
             return 0
         return count
 
