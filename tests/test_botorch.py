@@ -81,7 +81,6 @@ from botorch.models.transforms import Normalize
 from botorch.sampling import IIDNormalSampler
 from botorch.sampling.pathwise import gen_kernel_features
 from test_samples import assert_law, matrix_free
-from torchkernels.sampling import sample_paths
 
 with pytest.raises(NotImplementedError, match="sample_paths"):
     gen_kernel_features(older_than_botorch, num_inputs=2, num_outputs=8)
@@ -111,7 +110,7 @@ with matrix_free():
 
 for gp, points in ((one, test_x[:6].view(2, 3, 2)), (two, test_x[:6].view(2, 3, 2)), (tasks, labelled[:4])):
     posterior = gp.posterior(points)
-    draws = sample_paths(gp, 1600, 256)(points).view(-1, *posterior.mean.shape)
+    draws = tk.sample_paths(gp, 1600, 256)(points).view(-1, *posterior.mean.shape)
     scores = (draws - posterior.mean) / posterior.variance.sqrt()
     assert scores.mean(0).abs().max() < 0.15 and (scores.var(0) - 1).abs().max() < 0.25
 """

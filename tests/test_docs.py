@@ -18,7 +18,7 @@ EXAMPLES = {
     "globe": (r"on the sphere: (\S+),", 0, 0.35),
     "varying_lengthscale": (r"a varying lengthscale: (\S+)", 0, 0.18),
     "terrain_simulations": (r"cover (\S+)%", 80, 97),
-    "thompson_sampling": (r"evaluations: (\S+)", -1.04, -0.95),
+    "thompson_sampling": (r"evaluations: (\S+)", -1.04, -1),
     "custom_kernel": (r"Fitted: .*beta=([\d.]+)", 0.7, 1),
 }
 

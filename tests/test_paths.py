@@ -12,7 +12,6 @@ from test_samples import MODELS, dense_posterior, model
 
 import torchkernels as tk
 from torchkernels import dynaml
-from torchkernels.sampling import sample_paths
 from torchkernels.sampling.features import Features
 from torchkernels.testing import relative_error
 
@@ -107,20 +106,20 @@ def test_spectra_at_extreme_parameters(name):
 )
 def test_paths_among_dense_observations_have_the_posteriors_covariance(kernel):
     gp, test_x = model(*gps.data(150), kernel(), 2e-4), 0.45 + 0.2 * torch.rand(5, 2).double()
-    assert_moments(sample_paths(gp, 2400, 1024), gp, test_x)
+    assert_moments(tk.sample_paths(gp, 2400, 1024), gp, test_x)
 
 
 @pytest.mark.filterwarnings("ignore:A not p.d.")
 @pytest.mark.parametrize("name", MODELS)
 def test_paths_of_any_model(name):
     gp, test_x = MODELS[name](*gps.data(30)), torch.rand(2 if name == "linear" else 4, 2).double()
-    assert_moments(sample_paths(gp, 2400, 256), gp, test_x)
+    assert_moments(tk.sample_paths(gp, 2400, 256), gp, test_x)
 
 
 def test_paths_are_one_differentiable_function_whatever_happens_to_the_model():
     x, y = gps.data(40)
     gp = model(x, y, tk.GaussianSpectralKernel(ard_num_dims=2) * tk.PeriodicKernel() + tk.MahalanobisKernel(2)).train()
-    paths, test_x = sample_paths(gp, 20), torch.rand(3, 50, 2).double()
+    paths, test_x = tk.sample_paths(gp, 20), torch.rand(3, 50, 2).double()
     values = paths(test_x)
     assert values.shape == (20, 3, 50) and gp.training and not values.requires_grad
     gp.kernel.kernels[1].covariance = 5.0
@@ -137,7 +136,7 @@ def test_a_seed_repeats_paths_of_a_float32_model_with_missing_targets(device):
     x, y = gps.data(400, dtype=torch.float32, device=device)
     gp = model(x, y.where(x[:, 0] > 0.2, math.nan), tk.MaternKernel(lengthscale=0.3)).to(device)
     with gps.iterative(), gpytorch.settings.observation_nan_policy("mask"):
-        first, second = ((torch.manual_seed(1), sample_paths(gp, 64)(x[:20] + 0.01))[1] for _ in range(2))
+        first, second = ((torch.manual_seed(1), tk.sample_paths(gp, 64)(x[:20] + 0.01))[1] for _ in range(2))
         mean, variance = gps.predict(gp, x[:20] + 0.01)
     assert first.dtype == torch.float32 and torch.equal(first, second)
     assert abs(((first - mean).square() / variance).mean() - 1) < 0.25
@@ -153,12 +152,12 @@ def test_bad_arguments_name_their_cause():
     one_task = MODELS["hadamard"](x / 2, y)
     one_task.index = Interpolated(2).double()
     for call, error, words in [
-        (lambda: sample_paths(gp.kernel, 2), TypeError, "takes an ExactGP"),
-        (lambda: sample_paths(gp, 0), ValueError, "count must be"),
-        (lambda: sample_paths(gp, 2)(x[:, :1]), ValueError, "1 dimensions"),
-        (lambda: sample_paths(model(x, y, tk.SigmoidKernel()), 2), ValueError, "not positive definite"),
-        (lambda: sample_paths(model(x, y, tk.ExponentiatedKernel()), 2), NotImplementedError, "not stationary"),
-        (lambda: sample_paths(one_task, 2)(x), ValueError, "tasks or categories"),
+        (lambda: tk.sample_paths(gp.kernel, 2), TypeError, "takes an ExactGP"),
+        (lambda: tk.sample_paths(gp, 0), ValueError, "count must be"),
+        (lambda: tk.sample_paths(gp, 2)(x[:, :1]), ValueError, "1 dimensions"),
+        (lambda: tk.sample_paths(model(x, y, tk.SigmoidKernel()), 2), ValueError, "not positive definite"),
+        (lambda: tk.sample_paths(model(x, y, tk.ExponentiatedKernel()), 2), NotImplementedError, "not stationary"),
+        (lambda: tk.sample_paths(one_task, 2)(x), ValueError, "tasks or categories"),
     ]:
         with pytest.raises(error, match=words):
             call()

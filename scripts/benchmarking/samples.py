@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 import torchkernels as tk
-from torchkernels.sampling import sample_paths
 
 from .measure import Job, first_call
 
@@ -103,7 +102,7 @@ def large() -> None:
         runs = {
             "A training step": step,
             f"{DRAWS} posterior draws": partial(draw, points=points, count=DRAWS),
-            f"{DRAWS} paths, evaluated once": lambda model: sample_paths(model, DRAWS)(points),
+            f"{DRAWS} paths, evaluated once": lambda model: tk.sample_paths(model, DRAWS)(points),
         }
         return {name: Job(run, lambda _: {}, partial(Model, x, y, tk, 1.5, 0.1)) for name, run in runs.items()}
 
