@@ -53,7 +53,7 @@ def product(points: Callable[[int, int], Tensor], size: int, axes: int, nu: floa
 
 
 def products() -> None:
-    """Matérn at a lengthscale of 0.1. The first product includes the planning. All pairs are scaled up from some rows."""
+    """Matérn at a lengthscale of 0.1. The first product includes planning. All pairs are scaled up from `ROWS`."""
     tk.MaternKernel()(x := torch.rand(30_000, 2, device=DEVICE)) @ x  # Warms up.
     show("Points", "N", "d", "ν", "dtype", "First, ms", "Later, ms", "All pairs, ms", "Ratio", "MiB", "Error")
     for size, axes in ((100_000, 2), (131_072, 2), (1_000_000, 2), (100_000, 3), (1_000_000, 3), (1_000_000, 1)):

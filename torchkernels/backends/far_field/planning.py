@@ -36,6 +36,7 @@ SET_UP_COST = {"cpu": 6e7, "cuda": 5e10}
 """Of a far field however small, for each axis that is split, in entries of a product."""
 POINT_COSTS = (2, 12, 30)
 """Of a row or a column in a far field, for each point of a grid, in entries of a product."""
+_LIKELY_SHARE = 0.75  # Under 1, so that no tree is built for a far field that would barely pay.
 MAX_DENSITY = 0.9  # Above it, sorting the vectors takes what skipping saves.
 _DEARER = 3  # Times the fewest points that are sorted: for a batch, or a formula that takes interval arithmetic.
 
@@ -260,7 +261,7 @@ class Planner:
     def _may_interpolate(self) -> bool:
         if self.formula.num_axes > _MAX_AXES or not is_very_large(self.matrix):
             return False
-        return self._dimension <= len(POINT_COSTS) and self._pays(1)
+        return self._dimension <= len(POINT_COSTS) and self._pays(_LIKELY_SHARE)
 
     @cached_property
     def _trees(self) -> list[Tree]:

@@ -14,9 +14,8 @@ from . import interpolation
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 32
 _OUTLIERS = 3
-_MAX_CUT = (
-    10  # Times the tolerance. Even if the sample misleads, skipping then errs by a fifth of the contract at most.
-)
+_MAX_CUT = 30  # Times the tolerance. Even if the sample misleads, skipping then keeps to the contract.
+_TILE_SLACK = 4  # Whole tiles are kept, and with them most of the entries just under the cut.
 
 
 class Sample(NamedTuple):
@@ -40,7 +39,9 @@ class Sample(NamedTuple):
     def cuts(self, magnitudes: Tensor, allowed: Tensor) -> Tensor:
         """The largest entry to leave out, for an `allowed` root mean square error. Few in a steep tail are near it."""
         highest = allowed * _MAX_CUT
-        return highest.where(self.typical(magnitudes * (magnitudes <= highest[:, None])) <= allowed, allowed)
+        return highest.where(
+            self.typical(magnitudes * (magnitudes <= highest[:, None])) <= _TILE_SLACK * allowed, allowed
+        )
 
 
 def sample(rows: Tree, columns: Tree, scales: Tensor) -> Sample:
