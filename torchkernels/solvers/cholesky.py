@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -24,6 +25,8 @@ from .covariance import Covariance, widened
 from .interface import Answer, LogDensity, Solver
 
 _ALWAYS_WIDE = 128  # Below this size float64 costs less than finding out whether it is needed.
+_WIDE_ENTRIES = 2**19  # A batch of such matrices with more entries than this repays finding out.
+_HUGE_PAGE_BYTES = 2**22  # From here on NumPy asks for huge pages, which fill in a fraction of the time.
 _MIN_NOISE = 3e-5  # Times the covariance's variance and √n: rounding to float32 then moves no eigenvalue by 1%.
 
 
@@ -76,11 +79,19 @@ class Cholesky(Solver):
 def safe_dtype(covariance: Covariance, noise: Tensor) -> torch.dtype:
     """float32 only where rounding the matrix cannot change its factorisation."""
     size = covariance.size(-1)
-    if covariance.dtype == torch.float64 or size <= _ALWAYS_WIDE or is_symbolic():
+    small = size <= _ALWAYS_WIDE and covariance.shape.numel() <= _WIDE_ENTRIES
+    if covariance.dtype == torch.float64 or small or is_symbolic():
         return torch.float64
     with torch.no_grad():
         safe = (noise.amin(-1) >= covariance.diagonal().amax(-1) * (_MIN_NOISE * size**0.5)).all()
     return torch.float32 if safe else torch.float64
+
+
+def _room_for(matrix: Tensor) -> Tensor:
+    """Uninitialised, contiguous memory of its shape."""
+    if matrix.is_cpu and matrix.nbytes >= _HUGE_PAGE_BYTES:
+        return torch.from_numpy(np.empty(matrix.shape, f"float{8 * matrix.itemsize}"))
+    return matrix.new_empty(matrix.shape)
 
 
 def _try_to_factorise(matrix: Tensor, variances: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
@@ -129,11 +140,11 @@ class _CholeskyDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, noise: Tensor, rhs: Tensor) -> tuple[Tensor, ...]:
         variances = matrix.diagonal(dim1=-2, dim2=-1) + noise
-        factor, pivots = _try_to_factorise(matrix.clone(memory_format=torch.contiguous_format), variances, True)
+        factor, pivots = _try_to_factorise(_room_for(matrix).copy_(matrix), variances, True)
         found = _from_factor(factor, rhs)
         # A pivot's inverse stands to the log-determinant as a solution does to the quadratic term.
         rounding = loss_rounding(variances, torch.cat([found.solution, pivots.reciprocal()[..., None]], -1), rhs.dtype)
-        rounding[..., :-1] -= loss_resolution(found.quadratic, rhs.shape[-2])
+        rounding[..., :-1].sub_(loss_resolution(found.quadratic, rhs.shape[-2]))
         worst = rounding.max() if pivots.numel() else rounding.new_zeros(())
         ctx.mark_non_differentiable(found.solution, worst)
         ctx.save_for_backward(matrix, noise, rhs, factor, found.solution)
@@ -146,7 +157,12 @@ class _CholeskyDensity(torch.autograd.Function):
             factor = factorise(matrix, noise)
             solution = solve(factor, rhs)
         weighted = solution * by_quadratic.unsqueeze(-2)
-        outer = -weighted * solution.mT if rhs.shape[-1] == 1 else exact_matmul(-weighted, solution.mT)
-        add = torch.addcmul if is_symbolic(by_quadratic, by_logdet) else Tensor.addcmul_
-        matrix_slope = add(outer, torch.cholesky_inverse(factor).mT, by_logdet.to(outer.dtype)[..., None, None])
+        by_logdet = by_logdet.to(factor.dtype)[..., None, None]
+        if rhs.shape[-1] != 1 or torch.is_grad_enabled() or is_symbolic(by_quadratic, by_logdet):
+            add = torch.addcmul if is_symbolic(by_quadratic, by_logdet) else Tensor.addcmul_
+            matrix_slope = add(exact_matmul(-weighted, solution.mT), torch.cholesky_inverse(factor).mT, by_logdet)
+        else:
+            # The inverse becomes the gradient where it lies.
+            matrix_slope = torch.cholesky_inverse(factor, out=_room_for(factor).mT).mT
+            matrix_slope.mul_(by_logdet).addcmul_(weighted, solution.mT, value=-1)
         return matrix_slope, matrix_slope.diagonal(dim1=-2, dim2=-1), 2 * weighted
