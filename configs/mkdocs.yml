@@ -27,7 +27,12 @@ nav:
   - migrating.md
   - own-kernels.md
   - models.md
+  - fitting.md
   - fit.md
+  - maps.md
+  - samples.md
+  - gradients.md
+  - sparse.md
   - accuracy.md
   - solver.md
   - large-data.md

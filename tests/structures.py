@@ -84,6 +84,10 @@ def label(x):
     return (x[:, :1].float().view(torch.int32) % TASKS).long()
 
 
+class Unfused(stock.PiecewisePolynomialKernel):
+    """A user's subclass of a stock kernel, which stays dense."""
+
+
 class Squared(tk.MaternKernel):
     def forward(self, x1, x2, **options):
         return super().forward(x1, x2, **options).pow(2)
@@ -132,8 +136,8 @@ def kinds(length, d):
         "stock product": (0, True, lambda: [stock.ScaleKernel(matern()) * stock.ScaleKernel(rbf())]),
         "stock first": (0, True, lambda: [theirs() * matern(1.5) + stock.ConstantKernel()]),
         "stock line first": (0, True, lambda: [stock.LinearKernel() + matern()]),
-        "dense term": (0, False, lambda: [theirs(stock.PiecewisePolynomialKernel) + matern()]),
-        "dense factor": (0, False, lambda: [stock.ScaleKernel(theirs(stock.PiecewisePolynomialKernel) * matern())]),
+        "dense term": (0, False, lambda: [theirs(Unfused) + matern()]),
+        "dense factor": (0, False, lambda: [stock.ScaleKernel(theirs(Unfused) * matern())]),
         "subclass": (0, False, lambda: [tk.ScaleKernel(Squared(lengthscale=length))]),
         "wrapper": (0, True, lambda: [stock.ScaleKernel(Warped(matern()))]),
         "additive structure": (0, True, lambda: [quietly(stock.AdditiveStructureKernel, matern(), d)]),

@@ -15,6 +15,7 @@ EXAMPLES = {
     "variational_classifier": (r"accuracy: (\S+)%", 92, 100),
     "bayesian_optimisation": (r"evaluations: (\S+)", 0.39, 0.7),
     "values_and_gradients": (r"and gradients: (\S+)", 0, 0.04),
+    "gap_filling": (r"cover (\S+)%", 88, 99),
     "globe": (r"on the sphere: (\S+),", 0, 0.35),
     "varying_lengthscale": (r"a varying lengthscale: (\S+)", 0, 0.18),
     "terrain_simulations": (r"cover (\S+)%", 80, 97),

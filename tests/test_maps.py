@@ -74,7 +74,7 @@ def test_variances(name, served, device, monkeypatch):
     ("tiles", "lengthscale"), [((8, 30, 40), 0.25), ((1, 0, 0), 1.0)], ids=["averages", "the whole"]
 )
 def test_larger_bases_serve_where_near_observations_do_not(tiles, lengthscale, served, monkeypatch):
-    designs = [surroundings.Design(32, (4, 0, 0))] * (1 if tiles[1] else 3) + [surroundings.Design(32, tiles)]
+    designs = [surroundings.Design(32, (4, 0, 0))] * (1 if tiles[1] else 2) + [surroundings.Design(32, tiles)] * 2
     monkeypatch.setattr(maps, "DESIGNS", designs[:1])
     case = torch.rand(1500, 2), torch.rand(300, 2), matern(2.5, lengthscale), 1.0
     check_variances(*case)

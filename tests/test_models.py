@@ -11,6 +11,7 @@ from gpytorch.likelihoods import (
     GaussianLikelihood,
     MultitaskGaussianLikelihood,
 )
+from structures import Unfused
 
 import torchkernels as tk
 from torchkernels.testing import relative_error
@@ -67,9 +68,7 @@ EXACT = {
         + k.LinearKernel()
         + k.PolynomialKernel(2, active_dims=[1]),
     ),
-    "with a stock term": lambda k, x, y: gps.ExactGP(
-        x, y, k.RBFKernel() + stock.PiecewisePolynomialKernel() + stock.ConstantKernel()
-    ),
+    "with a stock term": lambda k, x, y: gps.ExactGP(x, y, k.RBFKernel() + Unfused() + stock.ConstantKernel()),
     "linear": lambda k, x, y: gps.ExactGP(x, y, k.ScaleKernel(k.LinearKernel(ard_num_dims=2))),
     "deep": lambda k, x, y: gps.ExactGP(
         x, y, matern(k), features=torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))

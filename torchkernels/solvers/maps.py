@@ -38,7 +38,7 @@ _MAX_ROUNDING = 0.02  # Of a draw. Unlike what the iterations leave, it is sprea
 _SOLVES = 2  # The draws take as long as this many solves with as many columns.
 _TRIAL_GROUPS = 6
 _WORTHWHILE = 1 / 3  # The share of its trial that a design must serve. The next costs about three times as much.
-_NEAR_DESIGNS = 3  # Where these fail, every observation may matter, and the basis of the whole is tried.
+_NEAR_DESIGNS = 3  # Where these serve nothing, every observation may matter, so the basis of the whole is tried.
 _LEAST_WEIGHT = 1e-4  # A direction of that basis with less variance than this, over the noise, explains nothing.
 
 
@@ -84,8 +84,9 @@ def explained_nearby(
     found = _Map(
         solver, None if cross is None else widened(cross), goal, Surroundings(positions[-solver.size :], solver.noise)
     )
+    served = 0.0
     for place, design in enumerate(DESIGNS):
-        if place == _NEAR_DESIGNS and cross is not None and 2 * len(found.pending()) > max(count, DRAWS):
+        if place == _NEAR_DESIGNS and cross is not None and not served and 2 * len(found.pending()) > count:
             found.try_whole()
         if not len(pending := found.pending()):
             break
@@ -93,7 +94,7 @@ def explained_nearby(
         if patches.seconds(solver.wide_covariance) > seconds(len(pending)):
             continue
         trial = torch.randperm(len(patches), generator=solver.generator(), device=pending.device)[:_TRIAL_GROUPS]
-        if found.try_patches(patches[trial]) > _WORTHWHILE:
+        if (served := found.try_patches(patches[trial])) > _WORTHWHILE:
             found.try_patches(patches[torch.ones_like(patches.sizes, dtype=torch.bool).index_fill_(0, trial, False)])
     return found.energies
 
