@@ -196,6 +196,17 @@ def test_models_without_float64(kind, n, solver):
     assert relative_error(found_mean, mean) < 1e-3 and (found_variance / variance - 1).abs().max() < 0.01
 
 
+@pytest.mark.parametrize("kind", ["plain", "LCM"])
+def test_a_fit_and_leave_one_out_without_float64(kind):
+    model, _ = structures.build(kind, 60)
+    twin = copy.deepcopy(model)
+    with narrow_device() as device:
+        result, left_out = tk.fit(model.to(device)), tk.leave_one_out(model)
+        assert left_out.mean.device == device and all(part.device == device for part in result.standard_errors.values())
+        mean = left_out.mean.cpu()
+    assert abs(result.loss - tk.fit(twin).loss) < 0.002 and relative_error(mean, tk.leave_one_out(twin).mean) < 0.02
+
+
 def test_slow_float64_keeps_the_work_in_float32(monkeypatch):
     factorised, factor = [], Cholesky._whitened
     monkeypatch.setattr(Cholesky, "_whitened", lambda *args: factorised.append(1) or factor(*args))

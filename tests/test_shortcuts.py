@@ -1,6 +1,7 @@
 """A shortcut that leaves out something of no weight must keep its gradient."""
 
 import gps
+import numpy as np
 import pytest
 import torch
 from catalogue import BACKENDS, device_of
@@ -76,3 +77,16 @@ def test_separated_tasks_at_a_task_covariance_of_rank_one():
         -torch.distributions.MultivariateNormal(model(x).loc, matrix).log_prob(model.train_targets.flatten()) / 600
     )
     assert relative_error(gps.gradient(gps.loss(model), model), gps.gradient(expected, model)) < 1e-8
+
+
+@pytest.mark.parametrize(("d", "size"), [(1, 20000), (2, 24000)])
+def test_a_far_field_in_float64_keeps_the_digits_of_a_sum_that_cancels(d, size):
+    x, v = torch.rand(size, d, dtype=torch.float64), torch.randn(size, 1, dtype=torch.float64)
+    x[1::2], v[1::2] = x[::2] + 1e-6 * torch.randn(size // 2, d), -v[::2]
+    kernel, wide = tk.MaternKernel(1.5, lengthscale=0.3).double().requires_grad_(False), x.numpy().astype(np.longdouble)
+    r = np.sqrt(3 * ((wide[:60, None] - wide) ** 2).sum(-1)) / kernel.lengthscale.item()
+    expected, operator = ((1 + r) * np.exp(-r)) @ v.numpy(), kernel(x).evaluate_kernel()
+    far, dense = (
+        np.linalg.norm(found.numpy() - expected) for found in ((operator @ v)[:60], operator[:60].to_dense() @ v)
+    )
+    assert operator.density() < 0.6 and far < 4 * dense

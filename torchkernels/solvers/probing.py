@@ -35,6 +35,7 @@ from .preconditioner.neighbourhoods import Neighbours
 
 PROBES = 15  # With the targets, they fill the 16 columns that tensor cores take at once.
 _MAX_EXPECTED_PROBES = 256  # Beyond this many, the probes' own spread is asked first.
+_SMOOTH_ROUNDING = LOSS_ROUNDING / 10  # A line search stalls some ten times as far from the optimum.
 _MAX_ENERGY = LOSS_ROUNDING * 2 / TRAINING_TOLERANCE**2  # Per point. Beyond it, the loss needs a tighter solve.
 
 # A step's length is the variance, over the eigenvalues of A⁻¹A', of their logarithms. It is about four times the gain
@@ -112,7 +113,7 @@ class Probing(Iterative):
             if anchor.estimate.solution.shape != rhs.shape:
                 continue
             covariance, count = given if anchor.dtype == given.dtype else self.wide_covariance, anchor.rhs.shape[1]
-            products = self._multiply(torch.cat([anchor.solutions, anchor.estimate.right], 1), covariance)
+            products = self._products(torch.cat([anchor.solutions, anchor.estimate.right], 1), rhs.shape[1], covariance)
             same_targets = torch.equal(rhs, anchor.rhs[:, : rhs.shape[1]])
             if same_targets and torch.equal(products[:, count:], anchor.products[:, count:]):
                 self.covariance, plan.latest = covariance, anchor
@@ -132,6 +133,12 @@ class Probing(Iterative):
         else:
             plan.latest = continued
         return plan.latest.estimate
+
+    def _products(self, vectors: Tensor, given: int, covariance: Covariance) -> Tensor:
+        """In float64 where rounding would show in the loss. The first `given` columns are the targets' solutions."""
+        rounding = loss_rounding(self.variances, vectors[:, :given], covariance.dtype)
+        shows = (rounding > (_SMOOTH_ROUNDING if self.continues else LOSS_ROUNDING)).any()
+        return self._multiply(vectors, self.wide_covariance if shows else covariance)
 
     def _is_worn(self, anchor: Anchor) -> bool:
         """Whether it is time for a fresh estimate. Short steps put that off for as long as the contract lets them."""
@@ -182,7 +189,7 @@ class Probing(Iterative):
         both = whitening.apply_transposed(torch.cat([solved, preconditioner.solve(whitened[:, given:])], 1))
         count = solved.shape[1]
         solutions, right = both.tensor_split([count], 1)
-        products = self._multiply(both if self.continues else solutions, self.covariance)
+        products = self._products(both if self.continues else solutions, given, self.covariance)
         residual = whitened - whitening.apply(products[:, :count])
         energy, error = vecdot(solved, whitened + residual, dim=0), self._error(residual)
         if not (error <= min(MAX_ROUNDING, 10 * self.tolerance) ** 2 * energy).all():
@@ -195,13 +202,13 @@ class Probing(Iterative):
         return Anchor(estimate, rhs, solutions, products, samples, self.covariance.dtype)
 
     def _confirmed(self, rhs: Tensor, answer: Answer, error: Tensor) -> Answer:
-        """`answer`, or one that float64 has checked where float32's rounding would show in the loss."""
+        """`answer`, or a better one if its `error` is too large or the user has asked for a small residual."""
         asked, (solution, quadratic) = linear_settings.cg_tolerance.value(), answer
         rounding = loss_rounding(self.variances, solution, self.covariance.dtype)
         rounding -= loss_resolution(quadratic, self.size)
         if self.covariance.dtype == torch.float64 and (rounding > LOSS_TOLERANCE).any():
             raise ill_conditioned("the loss")
-        coarse = (rounding > LOSS_ROUNDING) | (error > 2 * self._allowed(quadratic))
+        coarse = error > 2 * self._allowed(quadratic)
         if rhs.shape[1] and (asked <= TRAINING_TOLERANCE or coarse.any()):
             return self._refine(rhs, Goal(self.tolerance, asked if asked < 1 else math.inf), self._allowed, answer)
         return answer
