@@ -1,5 +1,6 @@
 """Factorises the dense matrix."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +26,7 @@ from .covariance import Covariance, widened
 from .interface import Answer, LogDensity, Solver
 
 _ALWAYS_WIDE = 128  # Below this size float64 costs less than finding out whether it is needed.
-_WIDE_ENTRIES = 2**19  # A batch of such matrices with more entries than this repays finding out.
+_WIDE_ENTRIES = 2**19  # A training step on a batch of such matrices, with more entries than this, repays it.
 _HUGE_PAGE_BYTES = 2**22  # From here on NumPy asks for huge pages, which fill in a fraction of the time.
 _MIN_NOISE = 3e-5  # Times the covariance's variance and √n: rounding to float32 then moves no eigenvalue by 1%.
 
@@ -58,7 +59,7 @@ class Cholesky(Solver):
     def _log_density(self, rhs: Tensor) -> LogDensity:
         if is_symbolic():
             return _from_factor(factorise(widened(self.covariance).to_dense(), self.noise.double()), rhs)
-        for dtype in dict.fromkeys([safe_dtype(self.covariance, self.noise), torch.float64]):
+        for dtype in dict.fromkeys([safe_dtype(self.covariance, self.noise, _WIDE_ENTRIES), torch.float64]):
             *found, rounding = (
                 checkpoint(self._attempt, rhs, dtype, use_reentrant=False)
                 if self.recompute
@@ -76,10 +77,10 @@ class Cholesky(Solver):
         return _CholeskyDensity.apply(matrix, self.noise.to(dtype), rhs.to(dtype))
 
 
-def safe_dtype(covariance: Covariance, noise: Tensor) -> torch.dtype:
+def safe_dtype(covariance: Covariance, noise: Tensor, wide_entries: float = math.inf) -> torch.dtype:
     """float32 only where rounding the matrix cannot change its factorisation."""
     size = covariance.size(-1)
-    small = size <= _ALWAYS_WIDE and covariance.shape.numel() <= _WIDE_ENTRIES
+    small = size <= _ALWAYS_WIDE and covariance.shape.numel() <= wide_entries
     if covariance.dtype == torch.float64 or small or is_symbolic():
         return torch.float64
     with torch.no_grad():
