@@ -18,7 +18,7 @@ import torch
 from benchmarking import matrices, models
 from benchmarking.cells import OURS, Cell, read_cells
 from benchmarking.fresh import in_fresh_processes
-from benchmarking.measure import Job, first_call, timings
+from benchmarking.measure import Job, first_call, timings, warm_up
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def start(cell: Cell, library: str, device: torch.device, data: Path) -> tuple[Job, dict[str, Any]] | str:
-    """A library's job with the record of its first call, or why it has none."""
+    """A library's job with the record of its first call, or why it has none. A twin of ours compiles beforehand."""
     memory = torch.cuda.mem_get_info()[1] if device.type == "cuda" else psutil.virtual_memory().total * 0.8
     on_matrix = cell.work in ("product", "dense", "diagonal")
     if (
@@ -39,12 +39,20 @@ def start(cell: Cell, library: str, device: torch.device, data: Path) -> tuple[J
         else models.too_large(cell, library, memory, device, data)
     ):
         return "out of memory"
-    torch.manual_seed(0)
+
+    def make() -> Any:
+        torch.manual_seed(0)
+        return (
+            matrices.matrix_job(cell, library, device) if on_matrix else models.model_job(cell, library, device, data)
+        )
+
     try:
-        job = matrices.matrix_job(cell, library, device) if on_matrix else models.model_job(cell, library, device, data)
-        if job is None:
+        cold = warm_up(make(), device) if library == OURS else None
+        if (job := make()) is None:
             return "no such kernel"
         record = first_call(job, device)
+        if cold is not None:
+            record |= {"first_ms": record["ms"], "compile_ms": max(0, cold - record["ms"])}
     except RuntimeError as failure:
         if library == OURS:
             raise
@@ -60,7 +68,7 @@ def run(cell: Cell, device: torch.device, options: argparse.Namespace) -> dict[s
     jobs = {
         library: entry[0]
         for library, entry in started.items()
-        if not isinstance(entry, str) and entry[1]["ms"] < 1e3 * options.patience
+        if not isinstance(entry, str) and (library == OURS or entry[1]["ms"] < 1e3 * options.patience)
     }
     for library, times in timings(jobs, device, options.seconds).items():
         results[library] |= times
@@ -80,7 +88,9 @@ def summary(cell: dict[str, Any], results: dict[str, Any]) -> str:
             continue
         errors = "/".join(f"{value:.0e}" for name, value in record.items() if name.endswith("error"))
         flag = "" if record.get("accurate", True) or library != OURS else " INACCURATE"
-        parts.append(f"{library} {record['ms']:.3g} ms {record.get('peak_mib', 0):.0f} MiB {errors}{flag}".rstrip())
+        memory = f" {record['peak_mib']:.1f} MiB" if "peak_mib" in record else ""
+        compiling = f" (compiling {record['compile_ms'] / 1e3:.2f} s)" if "compile_ms" in record else ""
+        parts.append(f"{library} {record['ms']:.3g} ms{compiling}{memory} {errors}{flag}".rstrip())
     peers = [
         record["ms"]
         for library, record in results.items()
@@ -100,7 +110,7 @@ def main() -> None:
         "--out", type=Path, help="a JSON file of records, in which the groups that are run are replaced"
     )
     parser.add_argument(
-        "--patience", type=float, default=60, help="a first call that takes this many seconds is not repeated"
+        "--patience", type=float, default=60, help="a peer whose first call takes this many seconds is not repeated"
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore", gpytorch.utils.warnings.NumericalWarning)

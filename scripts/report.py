@@ -126,7 +126,7 @@ def cells(groups: str) -> str:
     for machine in MACHINES:
         records = select(machine, lambda cell: cell.group in groups.split())
         peers = list(dict.fromkeys(name for record in records for name in record["results"] if name != OURS))
-        rows = []
+        rows, compiles = [], any("compile_ms" in record["results"][OURS] for record in records)
         for record in records:
             results, gain = record["results"], ratio(record)
             rows.append(
@@ -136,14 +136,13 @@ def cells(groups: str) -> str:
                     f"{results[OURS]['peak_mib']:,.0f}" if "peak_mib" in results[OURS] else "–",
                 ]
             )
+            compiling = results[OURS].get("compile_ms")
+            rows[-1] += ["–" if compiling is None else f"{compiling / 1e3:.1f}"] * compiles
             rows[-1] += [outcome(results.get(peer), groups == "solver") for peer in peers]
             rows[-1] += ["–" if gain is None else f"{number(gain)}×" if gain >= 1 else f"**{gain:.2f}×**"] * bool(peers)
         if rows:
-            tables.append(
-                table(
-                    [machine, "ms (error)", "MiB", *(f"{peer}, ms" for peer in peers), *["Ratio"] * bool(peers)], rows
-                )
-            )
+            ours = [machine, "ms (error)", "MiB", *["Compiling, s"] * compiles]
+            tables.append(table([*ours, *(f"{peer}, ms" for peer in peers), *["Ratio"] * bool(peers)], rows))
     return "\n\n".join(tables)
 
 

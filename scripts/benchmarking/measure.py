@@ -1,5 +1,7 @@
 """Time and peak memory of a call."""
 
+import ctypes
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -33,12 +35,20 @@ def _timed(job: Job, device: torch.device) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def warm_up(job: Job, device: torch.device) -> float:
+    """The milliseconds of a call that compiles, or loads compiled code."""
+    return 1e3 * _timed(job, device)[0]
+
+
 def first_call(job: Job, device: torch.device) -> dict[str, Any]:
-    """Peak memory and errors. This call also compiles."""
+    """Time, peak memory and errors of one call. They include any compilation that is still to be done."""
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     else:
+        # Freed memory that the allocator still holds could be used again without the process growing.
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = _resident("VmRSS")
     seconds, result = _timed(job, device)
