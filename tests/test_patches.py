@@ -14,6 +14,7 @@ from torchkernels import patches
 KNOWN = {
     "Kernel.__call__": ["d036e9958f50"],
     "LinearOperator._mul_matrix": ["7c618d19868f"],
+    "DiagLinearOperator.matmul": ["a8ee5a5012f9"],
     "LinearOperator.solve": ["73eccf3061cf"],
     "GP.__call__": ["087cefaf409c"],
     "ExactGP.__call__": ["27e200333e94"],

@@ -4,6 +4,7 @@ They are wrapped when the first of our kernels is made. Each calls the original 
 tests/test_patches.py fails when upstream changes any of them.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable
 from functools import wraps
@@ -15,9 +16,11 @@ from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from . import likelihood
+from .errors import SolverError
 from .kernels.base import Kernel
 from .kernels.composite import as_ours
 from .kernels.lazy import LazyKernelMatrix
@@ -25,6 +28,7 @@ from .kernels.result import ForwardResult
 from .operators.eager import eager
 from .operators.exact import ExactOperator, NoisyOperator, adopt
 from .operators.hosted import to_host
+from .operators.posterior import PosteriorOperator
 from .operators.solved import is_always_factorised
 from .prediction.freshness import brings_strategy, fresh_caches, one_grid
 from .prediction.strategy import note_prior, noting_priors
@@ -115,6 +119,15 @@ def _call_kernel(original: Method, kernel: Any, *args: Any, **kwargs: Any) -> An
 def _multiply(_: Method, operator: LinearOperator, other: LinearOperator) -> LinearOperator:
     """The stock product of two operators is one of rank-100 roots."""
     return adopt(operator)._mul_matrix(other)
+
+
+@_wraps(DiagLinearOperator, "matmul", lambda _, other: isinstance(other, PosteriorOperator) and other.is_slight())
+def _scale_rows(original: Method, diagonal: DiagLinearOperator, other: LinearOperator) -> LinearOperator:
+    """BoTorch's outcome transform scales every posterior. Forming a small one is quicker than two lazy products."""
+    # A caller who reads only the mean is not to be refused for the variances.
+    with contextlib.suppress(SolverError):
+        other = DenseLinearOperator(other.to_dense())
+    return original(diagonal, other)
 
 
 @_wraps(LinearOperator, "solve", lambda operator, *_, **__: _has_our_operator(operator))

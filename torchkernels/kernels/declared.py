@@ -10,6 +10,7 @@ from ..formula.terms import DIFFERENCE
 from ..operators.exact import ExactOperator, adopt
 from .base import FormulaKernel
 from .hyperparameters import Hyperparameter
+from .lazy import result_dtype
 from .pair import Pair
 
 
@@ -46,6 +47,20 @@ class DistanceKernel(_Traced):
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
         return self._trace(pair, pair.distance(values.pop("lengthscale").reciprocal(), self.norm), values)
+
+    def diagonal(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
+        if x1 is not x2 or last_dim_is_batch or not self._has_unit_diagonal():
+            return super().diagonal(x1, x2, last_dim_is_batch, **params)
+        self.check_inputs(x1, x2)
+        dtype = result_dtype(x1, x2, self._parameters.values())
+        # The empty sum brings the batch shape and a gradient of 0. A point that is not finite gives NaN.
+        return self.lengthscale[..., :0].sum(-1).add(x1.to(dtype).sum(-1) * 0).add(1).to(dtype)
+
+    def _has_unit_diagonal(self) -> bool:
+        """Known without building the formula, for the kernels in most use. A subclass may have changed anything."""
+        own = type(self).__module__.startswith("torchkernels.kernels.") and "formula" not in vars(self)
+        stock = self.namesake() if own and type(self).__name__ in ("RBFKernel", "MaternKernel") else None
+        return stock is not None and not self.overrides("covar_dist")
 
     def on_own_distance(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
         if self.namesake():

@@ -53,23 +53,23 @@ def conjugate_gradients(
     first_error, steps, ratios, next_check = error, [], [], 1
     for iteration in range(1, max(1, limit) + 1):
         product = multiply(direction)
-        active = ~(error <= exhausted)
-        step = torch.where(active, error / torch.linalg.vecdot(direction, product, dim=0), 0)
+        finished = error <= exhausted
+        step = (error / torch.linalg.vecdot(direction, product, dim=0)).masked_fill_(finished, 0)
         solution.addcmul_(direction, step)
         residual.addcmul_(product, step, value=-1)
         energy = energy.addcmul(error, step)
         preconditioned = precondition(residual)
         error, previous = torch.linalg.vecdot(residual, preconditioned, dim=0), error
         steps.append(step)
-        ratios.append(torch.where(active, error / previous, 0))
+        ratios.append((error / previous).masked_fill_(finished, 0))
         direction = preconditioned.addcmul_(direction, ratios[-1])
         if iteration < min(next_check, limit):
             continue
 
         # The only read of the device. The next comes after about half of the iterations that seem to be left.
         taken = torch.stack(steps)
-        excess = torch.where(error <= exhausted, 0, error * taken.amax(0).clamp_min(1) / goal(energy))
-        progress = torch.where(active, error / first_error, 0)
+        excess = (error * taken.amax(0).clamp_min(1) / goal(energy)).masked_fill_(error <= exhausted, 0)
+        progress = (error / first_error).masked_fill_(finished, 0)
         worst, reduction, smallest_step, longest_step = torch.stack(
             [excess.max(), progress.max(), *taken.aminmax()]
         ).tolist()
