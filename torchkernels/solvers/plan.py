@@ -88,6 +88,7 @@ class _History:
     plans: defaultdict[int, Plan] = field(default_factory=lambda: defaultdict(Plan))
     lowest: float = math.inf
     age: int = 0
+    is_recorded: bool = True
 
 
 _histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
@@ -107,11 +108,12 @@ def planned(model: Any) -> Iterator[None]:
 def next_plan(noise: Tensor, dtype: torch.dtype) -> Plan | None:
     if (active := _active.get()) is None:
         return None
-    plans, index = _histories.setdefault(active[0], _History()).plans, next(active[1])
+    history, index = _histories.setdefault(active[0], _History()), next(active[1])
+    plans, history.is_recorded = history.plans, False
     options = linear_settings.cg_tolerance, linear_settings.num_trace_samples, linear_settings.max_cholesky_size
     key = noise.shape, noise.device, dtype, settings.current(), [option.value() for option in options]
     if plans[index].key != key:
-        plans[index] = Plan(key)
+        plans[index], history.lowest = Plan(key), math.inf
     # Members are solved one by one to save memory, so together they keep no more than one may take.
     earlier = [plan.kept for place, plan in plans.items() if place < index and plan.kept]
     if sum(kept.preconditioner.factor.nbytes for kept in earlier) > memory.budget(noise.device) // 2:
@@ -121,8 +123,10 @@ def next_plan(noise: Tensor, dtype: torch.dtype) -> Plan | None:
 
 def record(model: Any, density: Tensor) -> None:
     """Takes note of the whole log `density`, priors included, that the latest estimates went into."""
-    if (history := _histories.get(model)) is None:
+    # A loss that needed no plan, as on a few held-out points, is not one of the same function.
+    if (history := _histories.get(model)) is None or history.is_recorded:
         return
+    history.is_recorded = True
     loss, history.age = -float(density.detach().sum()), history.age + 1
     if loss <= history.lowest or history.age > _LONGEST_SEARCH:
         history.lowest, history.age = loss, 0

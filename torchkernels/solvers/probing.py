@@ -103,7 +103,7 @@ class Probing(Iterative):
             except TooSlow:
                 self.plan.too_slow_at, self.plan.kept = self.difficulty, None
                 raise
-        return with_gradients(estimate, self.covariance, self.given_noise, rhs)
+        return with_gradients(estimate, self._fine_enough(self.covariance, estimate.solution), self.given_noise, rhs)
 
     def _estimate(self, rhs: Tensor) -> Estimate:
         plan, given = self.plan, self.covariance
@@ -128,17 +128,21 @@ class Probing(Iterative):
         if continued is None or self._is_worn(continued):
             self._return_borrowed()
             self.covariance = self.covariance if "preconditioner" in vars(self) else given
-            plan.latest = self._renewed(rhs, continued)
+            plan.latest = self._renewed(rhs, continued, _loss(anchor.estimate) if continued else 0)
             plan.kept = Kept(self.preconditioner, plan.latest.estimate.right, 1.0)
         else:
             plan.latest = continued
         return plan.latest.estimate
 
-    def _products(self, vectors: Tensor, given: int, covariance: Covariance) -> Tensor:
-        """In float64 where rounding would show in the loss. The first `given` columns are the targets' solutions."""
-        rounding = loss_rounding(self.variances, vectors[:, :given], covariance.dtype)
+    def _fine_enough(self, covariance: Covariance, solution: Tensor) -> Covariance:
+        """In float64 where rounding would show in the loss, or in a line search."""
+        rounding = loss_rounding(self.variances, solution, covariance.dtype)
         shows = (rounding > (_SMOOTH_ROUNDING if self.continues else LOSS_ROUNDING)).any()
-        return self._multiply(vectors, self.wide_covariance if shows else covariance)
+        return self.wide_covariance if shows else covariance
+
+    def _products(self, vectors: Tensor, given: int, covariance: Covariance) -> Tensor:
+        """The first `given` columns are the targets' solutions."""
+        return self._multiply(vectors, self._fine_enough(covariance, vectors[:, :given]))
 
     def _is_worn(self, anchor: Anchor) -> bool:
         """Whether it is time for a fresh estimate. Short steps put that off for as long as the contract lets them."""
@@ -150,14 +154,16 @@ class Probing(Iterative):
     def _error_bound(self, anchor: Anchor) -> float:
         return abs(anchor.offset) / self.size + _CONFIDENCE * float(anchor.samples.std()) / len(anchor.samples) ** 0.5
 
-    def _renewed(self, rhs: Tensor, worn: Anchor | None) -> Anchor:
-        """A fresh estimate that keeps the loss of a `worn` one, but for what its step has gained."""
+    def _renewed(self, rhs: Tensor, worn: Anchor | None, before: float) -> Anchor:
+        """A fresh estimate that keeps the loss of a `worn` one, but for a part of what it has gained on that `before`."""
         fresh = self._escalating(lambda: self._fresh(rhs, PROBES))
         if worn is not None:
+            free = _JUMP * max(worn.step * self.size, before - _loss(worn.estimate))
             for last in (False, True):
-                jump = _shrunk(_loss(worn.estimate) - _loss(fresh.estimate), _JUMP * worn.step * self.size)
+                jump = _shrunk(_loss(worn.estimate) - _loss(fresh.estimate), free)
                 room = max(0, _MAX_ERROR / _HEADROOM - self._error_bound(fresh)) * self.size
-                if last or abs(jump) <= room:
+                # Only a loss that jumps up can end a line search. More probes leave room to keep it down.
+                if last or jump >= -room:
                     break
                 fresh = self._escalating(partial(self._fresh, rhs, 4 * len(fresh.samples) + 3))
             fresh = fresh.with_offset(min(max(jump, -room), room))
