@@ -106,6 +106,15 @@ def test_a_changed_model_gets_its_own_loss(change):
     assert abs(gps.loss(gp) - exact_loss(gp)) < 0.005
 
 
+def test_a_target_that_was_missing_counts_again(monkeypatch):
+    gp, continued = model(batch_shape=(2,)), calls(monkeypatch, Probing, "_continued")
+    kept, gp.train_targets[0, 7] = gp.train_targets[0, 7].clone(), torch.nan
+    with gpytorch.settings.observation_nan_policy("fill"):
+        gps.loss(gp)
+        gp.train_targets[0, 7] = kept
+        assert abs(gps.loss(gp) - exact_loss(gp)) < 0.01 and not continued
+
+
 def test_neighbours_are_searched_again_only_when_the_axes_stretch(monkeypatch):
     gp, searches = model(2000), calls(monkeypatch, building, "find_neighbours")
     gp.likelihood.noise = 1e-3

@@ -178,6 +178,7 @@ def test_a_loss_that_float32_would_round_is_computed_in_float64():
 def test_neighbours_that_mislead_are_given_up(monkeypatch):
     reconsidered, reconsider = [], Iterative._reconsider_neighbours
     monkeypatch.setattr(Iterative, "_reconsider_neighbours", lambda *args: reconsidered.append(reconsider(*args)))
+    monkeypatch.setattr("torchkernels.solvers.iterative._SUSPECT_ITERATIONS", 10)
     with gps.iterative(), settings.max_cg_iterations(400):
         assert_accurate(*structures.build("additive structure", 700, noise=3e-4, length=0.055))
     assert reconsidered

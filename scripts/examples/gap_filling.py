@@ -34,9 +34,10 @@ print(f"95% intervals cover {(errors.abs() < 1.96 * deviation).float().mean():.1
 
 mask, colours = hidden.view_as(heights), {"cmap": "terrain", "vmin": heights.min(), "vmax": heights.max()}
 figure, panels = plt.subplots(1, 3, figsize=(13, 3.1), layout="constrained")
-panels[0].imshow(heights.masked_fill(mask, torch.nan), **colours)
-figure.colorbar(panels[1].imshow(heights.masked_scatter(mask, filled.mean), **colours), label="m")
-figure.colorbar(panels[2].imshow(torch.zeros_like(heights).masked_scatter(mask, deviation), cmap="magma"), label="m")
+panels[0].imshow(heights.masked_fill(mask, torch.nan).numpy(), **colours)
+figure.colorbar(panels[1].imshow(heights.masked_scatter(mask, filled.mean).numpy(), **colours), label="m")
+spread = torch.zeros_like(heights).masked_scatter(mask, deviation)
+figure.colorbar(panels[2].imshow(spread.numpy(), cmap="magma"), label="m")
 for panel, title in zip(panels, ["Observed", "Filled", "Standard deviation"], strict=True):
     panel.set(title=title, xticks=[], yticks=[])
 figure.savefig("gap_filling.png", dpi=80)

@@ -44,12 +44,12 @@ for name, kernel in kernels.items():
     print(f"RMSE {name}: {(maps[name] - field(grid)).square().mean().sqrt():.2f}, with {kernel}")
 
 figure, panels = plt.subplots(1, 3, figsize=(13, 3.2), layout="constrained", subplot_kw={"projection": "mollweide"})
-east, north = grid.deg2rad().view(121, 61, 2).unbind(-1)
-panels[0].pcolormesh(east, north, maps["on the sphere"].view(121, 61), cmap="inferno")
-panels[0].scatter(*stations.deg2rad().T, s=0.5, color="white")
+east, north = grid.deg2rad().T.reshape(2, 121, 61).numpy()
+panels[0].pcolormesh(east, north, maps["on the sphere"].view(121, 61).numpy(), cmap="inferno")
+panels[0].scatter(*stations.deg2rad().T.numpy(), s=0.5, color="white")
 panels[0].set_title("The posterior mean, and the stations")
 for panel, (name, mean) in zip(panels[1:], maps.items(), strict=True):
-    errors = panel.pcolormesh(east, north, (mean - field(grid)).view(121, 61), cmap="RdBu_r", vmin=-4, vmax=4)
+    errors = panel.pcolormesh(east, north, (mean - field(grid)).view(121, 61).numpy(), cmap="RdBu_r", vmin=-4, vmax=4)
     panel.set_title(f"The error {name}")
 figure.colorbar(errors, shrink=0.7)
 for panel in panels:

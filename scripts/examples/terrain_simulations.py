@@ -36,7 +36,7 @@ panels = {"Truth": heights, "Posterior mean": posterior.mean, "A simulation": si
 figure, axes = plt.subplots(1, 4, figsize=(12, 2.8), layout="constrained")
 for axis, (title, values) in zip(axes, panels.items(), strict=True):
     shown = values.view_as(metres) * metres.std() + metres.mean()
-    image = axis.imshow(shown, cmap="terrain", vmin=metres.min(), vmax=metres.max())
+    image = axis.imshow(shown.numpy(), cmap="terrain", vmin=metres.min(), vmax=metres.max())
     axis.set(title=title, xticks=[], yticks=[])
 figure.colorbar(image, ax=axes, label="elevation (m)")
 figure.savefig("terrain_simulations.png")

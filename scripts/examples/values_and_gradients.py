@@ -44,8 +44,8 @@ for name, targets in (("values", values), ("values and gradients", both)):
 
 figure, panels = plt.subplots(1, 3, figsize=(10, 3.5), layout="constrained")
 for panel, (title, field) in zip(panels, fields.items(), strict=True):
-    panel.imshow(field.view(60, 60).T, origin="lower", extent=(0, 1, 0, 1), vmin=-1.2, vmax=2.2)
+    panel.imshow(field.view(60, 60).T.numpy(), origin="lower", extent=(0, 1, 0, 1), vmin=-1.2, vmax=2.2)
     panel.set_title(title)
-panels[1].scatter(*x.T, s=10, color="white")
-panels[2].quiver(*x.T, *both[:, 1:].T, color="white")
+panels[1].scatter(*x.T.numpy(), s=10, color="white")
+panels[2].quiver(*x.T.numpy(), *both[:, 1:].T.numpy(), color="white")
 figure.savefig("values_and_gradients.png")

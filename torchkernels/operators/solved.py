@@ -16,13 +16,12 @@ from .. import memory, settings
 from ..backends import sharing
 from ..solvers import derivatives
 from ..solvers.accuracy import Goal
-from ..solvers.choice import Purpose, choose
+from ..solvers.choice import STOCK_CHOLESKY_SIZE, Purpose, choose
 from ..solvers.cholesky import safe_dtype
 from ..solvers.covariance import Covariance
 from ..solvers.interface import LogDensity, Solver
 from .eager import eager
 
-_STOCK_CHOLESKY_SIZE = 800  # GPyTorch's default.
 _FACTOR_MATRICES = 3  # The matrix, its copy with jitter, and the factor.
 
 
@@ -31,13 +30,13 @@ def factor_fits(operator: LinearOperator) -> bool:
 
 
 def is_iteration_asked_for() -> bool:
-    return linear_settings.max_cholesky_size.value() < _STOCK_CHOLESKY_SIZE
+    return linear_settings.max_cholesky_size.value() < STOCK_CHOLESKY_SIZE
 
 
 def is_always_factorised(operator: LinearOperator) -> bool:
     """Whether `max_cholesky_size` asks for its matrix, within the budget."""
     size = operator.size(-1)
-    return size <= linear_settings.max_cholesky_size.value() and (size <= _STOCK_CHOLESKY_SIZE or factor_fits(operator))
+    return size <= linear_settings.max_cholesky_size.value() and (size <= STOCK_CHOLESKY_SIZE or factor_fits(operator))
 
 
 class SolvedOperator(Covariance):

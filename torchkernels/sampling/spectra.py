@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # It loads its parts when they are first used.
 from numpy.random import Generator
 from numpy.typing import NDArray
-from scipy import optimize, special
 
 Array = NDArray[np.float64]
 Profile = Callable[[Array], Array]
@@ -55,7 +55,7 @@ class Mixture(NamedTuple):
             spread = _stable(self.order, tails, random) / 2 ** (1 / self.order)
             return self.widths[chosen, None] * spread, importance * shares.prod(1)
         tails, tail_importance = _tail_masses(count, eagerness, random)
-        spread = np.sqrt(special.chdtri(axes, tails))[:, None] * _on_sphere(np.full(count, axes), axes, random)
+        spread = np.sqrt(scipy.special.chdtri(axes, tails))[:, None] * _on_sphere(np.full(count, axes), axes, random)
         shells = self.radii[chosen, None] * _on_sphere(self.spheres[chosen], axes, random)
         return self.widths[chosen, None] * spread + shells, importance * tail_importance
 
@@ -159,9 +159,11 @@ def _pure_scales(
     if not len(below):
         return 1.0, {axes: 1.0}
     half = profile(distances[:1])[0] / 2
-    crossing = optimize.brentq(lambda r: profile(np.array([r]))[0] - half, *distances[below[0] - 1 :][:2], xtol=1e-300)
+    crossing = scipy.optimize.brentq(
+        lambda r: profile(np.array([r]))[0] - half, *distances[below[0] - 1 :][:2], xtol=1e-300
+    )
     radii = {
-        sphere: optimize.brentq(lambda r, d=sphere: _shell(r, d) - 0.5, 0, 2 * math.sqrt(sphere), xtol=1e-300)
+        sphere: scipy.optimize.brentq(lambda r, d=sphere: _shell(r, d) - 0.5, 0, 2 * math.sqrt(sphere), xtol=1e-300)
         / crossing
         for sphere in (axes, max(axes, 3))
     }
@@ -169,7 +171,7 @@ def _pure_scales(
 
 
 def _shell(phases: Array, spheres: Array) -> Array:
-    return special.hyp0f1(spheres / 2, -(phases**2) / 4)
+    return scipy.special.hyp0f1(spheres / 2, -(phases**2) / 4)
 
 
 def _fitted(profile: Profile, distances: Array, atoms: Array, order: float) -> Mixture:
@@ -183,6 +185,6 @@ def _fitted(profile: Profile, distances: Array, atoms: Array, order: float) -> M
     matrix, target = (1 - basis) / scales[:, None], falls / scales
     matrix[0] = target[0] = 1
     lengths = np.linalg.norm(matrix, axis=0)
-    weights = optimize.nnls(matrix / lengths, target, maxiter=100 * len(lengths))[0] / lengths
+    weights = scipy.optimize.nnls(matrix / lengths, target, maxiter=100 * len(lengths))[0] / lengths
     error, used = np.abs(matrix @ weights - target).max(), weights > _RAREST
     return Mixture(values[0] * weights[used], widths[used], radii[used], spheres[used], order, error)

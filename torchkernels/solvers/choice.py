@@ -24,7 +24,7 @@ from .plan import next_plan
 from .probing import Probing
 from .tasks import CorrelatedTasks, IndependentTasks
 
-_STOCK_CHOLESKY_SIZE = 800  # GPyTorch's default. Any other value is the user's choice.
+STOCK_CHOLESKY_SIZE = 800  # GPyTorch's default. Any other value is the user's choice.
 _UNSEPARATED_SIZE = 400  # Up to here, one factorisation of all tasks takes fewer steps than separating them.
 _MAX_SEPARATED_TASKS = 16  # An eigendecomposition takes about as long as a training step on this many tasks.
 _EIGEN_MATRICES = 5  # A factor, its eigenvectors, LAPACK's workspace of twice that, and its gradient.
@@ -53,7 +53,7 @@ def choose(operator: Covariance, purpose: Purpose, missing: Tensor | None = None
 def _may_separate(operator: Covariance) -> bool:
     """Separated tasks have no second derivative, so a factorisation that the user asked for is of the whole."""
     size, asked = operator.size(-1), linear_settings.max_cholesky_size.value()
-    whole = _STOCK_CHOLESKY_SIZE < size <= asked and linear_settings.fast_computations.log_prob.on()
+    whole = STOCK_CHOLESKY_SIZE < size <= asked and linear_settings.fast_computations.log_prob.on()
     whole = whole and _fits(operator, Purpose.TRAINING.value)
     return size > min(asked, _UNSEPARATED_SIZE) and not whole and not is_symbolic()
 
@@ -84,7 +84,7 @@ def _wants_cholesky(covariance: Covariance, dtype: torch.dtype, purpose: Purpose
     iteration = linear_settings.fast_computations.log_prob if training else linear_settings.fast_computations.solves
     if iteration.off() or size <= asked:
         return True
-    if asked < _STOCK_CHOLESKY_SIZE:
+    if asked < STOCK_CHOLESKY_SIZE:
         return False
     # Solving takes a third of a training step's work, and its factor is then used many times.
     return True if size <= costs(covariance.device).direct_size_in(dtype) * (1 if training else 2) else None

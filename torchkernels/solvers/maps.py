@@ -125,12 +125,12 @@ class _Map:
         for rows, basis in self.surroundings.bases(patches):
             gram = basis.project(solver.wide_covariance, solver.noise)
             if self.cross is None:
-                columns = (basis.index.unsqueeze(-1) == rows.unsqueeze(-2)).double()
+                columns = (basis.observed.unsqueeze(-1) == rows.unsqueeze(-2)).double()
             else:
-                columns = self.cross.blocks(rows, basis.index).mT
+                columns = self.cross.blocks(rows, basis.observed).mT
             # A factorisation that fails gives NaN, which meets no goal.
             factor, failed = torch.linalg.cholesky_ex(gram)
-            both = half_solve(factor, basis.reduce(torch.cat([columns, solver.draws.products[basis.index]], -1)))
+            both = half_solve(factor, basis.reduce(torch.cat([columns, solver.draws.products[basis.observed]], -1)))
             both[failed != 0] = torch.nan
             accepted = self._accept(rows, *both.tensor_split([rows.shape[1]], -1))
             served, tried = served + float(accepted.double().mean(1).sum()), tried + len(rows)

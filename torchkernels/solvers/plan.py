@@ -38,6 +38,7 @@ class Anchor(NamedTuple):
     """A @ [solutions, estimate.right]."""
     samples: Tensor
     """Each probe's log-determinant per point."""
+    noise: Tensor
     dtype: torch.dtype
     fresh_error: float = 0.0
     """The bound on the log-determinant's error per point at the last fresh estimate."""
@@ -111,7 +112,8 @@ def next_plan(noise: Tensor, dtype: torch.dtype) -> Plan | None:
     history, index = _histories.setdefault(active[0], _History()), next(active[1])
     plans, history.is_recorded = history.plans, False
     options = linear_settings.cg_tolerance, linear_settings.num_trace_samples, linear_settings.max_cholesky_size
-    key = noise.shape, noise.device, dtype, settings.current(), [option.value() for option in options]
+    modes = settings.current(), torch.is_inference_mode_enabled(), [option.value() for option in options]
+    key = noise.shape, noise.device, dtype, modes
     if plans[index].key != key:
         plans[index], history.lowest = Plan(key), math.inf
     # Members are solved one by one to save memory, so together they keep no more than one may take.

@@ -49,6 +49,8 @@ _HEADROOM = 1.15  # The factor by which errors may grow between one reason for a
 _REDUCTION = 0.1  # Each step divides its solutions' squared errors by ten, or more where the tolerance asks.
 _CATCHING_UP = 0.5  # The least for which errors cannot grow: it is √_REDUCTION times one more than itself.
 _PATIENCE = 2  # An old preconditioner gets this many times the iterations that were expected of it when new.
+_MAX_RESHAPING = 2  # Of one noise against another. The probes would hardly notice a few that change by far more.
+_TINY = 1e-100
 _NEW_DIFFICULTY = math.log(2)
 
 
@@ -110,7 +112,8 @@ class Probing(Iterative):
         anchors = [plan.latest] if plan.best is plan.latest else [plan.latest, plan.best]
         starts = []
         for anchor in filter(None, anchors):
-            if anchor.estimate.solution.shape != rhs.shape:
+            least, most = (self.noise.clamp_min(_TINY) / anchor.noise.clamp_min(_TINY)).aminmax()
+            if anchor.estimate.solution.shape != rhs.shape or most > _MAX_RESHAPING * least:
                 continue
             covariance, count = given if anchor.dtype == given.dtype else self.wide_covariance, anchor.rhs.shape[1]
             products = self._products(torch.cat([anchor.solutions, anchor.estimate.right], 1), rhs.shape[1], covariance)
@@ -155,7 +158,7 @@ class Probing(Iterative):
         return abs(anchor.offset) / self.size + _CONFIDENCE * float(anchor.samples.std()) / len(anchor.samples) ** 0.5
 
     def _renewed(self, rhs: Tensor, worn: Anchor | None, before: float) -> Anchor:
-        """A fresh estimate that keeps the loss of a `worn` one, but for a part of what it has gained on that `before`."""
+        """A fresh estimate that keeps the loss of a `worn` one, but for a part of its gain on the loss `before`."""
         fresh = self._escalating(lambda: self._fresh(rhs, PROBES))
         if worn is not None:
             free = _JUMP * max(worn.step * self.size, before - _loss(worn.estimate))
@@ -205,7 +208,7 @@ class Probing(Iterative):
         estimate = Estimate(*answer, logdet, solutions[:, given:] / len(samples), right)
         # Whitening cannot be undone, so the probes from here on are those that the solutions solve exactly.
         rhs = torch.cat([rhs, products[:, given:count]], 1)
-        return Anchor(estimate, rhs, solutions, products, samples, self.covariance.dtype)
+        return Anchor(estimate, rhs, solutions, products, samples, self.noise.clone(), self.covariance.dtype)
 
     def _confirmed(self, rhs: Tensor, answer: Answer, error: Tensor) -> Answer:
         """`answer`, or a better one if its `error` is too large or the user has asked for a small residual."""
@@ -266,6 +269,7 @@ class Probing(Iterative):
         return moved._replace(
             estimate=estimate,
             solutions=solutions,
+            noise=self.noise.clone(),
             products=torch.cat([rhs - residual, now], 1),
             samples=anchor.samples + changes,
             drift=anchor.drift + length**1.5,

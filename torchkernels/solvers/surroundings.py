@@ -62,12 +62,12 @@ class Patches:
 
 
 class Basis(NamedTuple):
-    """For each of a batch of groups, B: weighted sums of consecutive observations in `index`."""
+    """For each of a batch of groups, B: weighted sums of consecutive `observed` points."""
 
-    index: Tensor
+    observed: Tensor
     weights: Tensor
     rings: list[tuple[slice, int]]
-    """Parts of `index`, each with how many observations go into a sum."""
+    """Parts of `observed`, each with how many observations go into a sum."""
 
     def reduce(self, values: Tensor) -> Tensor:
         """Bᵀ values, for (batch, observations, columns)."""
@@ -82,15 +82,15 @@ class Basis(NamedTuple):
 
     def project(self, covariance: Covariance, noise: Tensor) -> Tensor:
         """The lower triangle of Bᵀ(covariance + diag(noise))B, with 1 on the diagonal for a sum of nothing."""
-        step = max(1, block_elements(noise.device) // (_TILE * self.index.numel())) * _TILE
+        step = max(1, block_elements(noise.device) // (_TILE * self.observed.numel())) * _TILE
         parts = []
         for ring, averaged in self.rings:
             for first in range(ring.start, ring.stop, step):
                 run = slice(first, min(first + step, ring.stop))
-                sums = self._sums(covariance.blocks(self.index[:, run], self.index[:, : run.stop]), run, averaged)
-                parts.append(torch.nn.functional.pad(sums, (0, self.index.shape[1] - run.stop)))
+                sums = self._sums(covariance.blocks(self.observed[:, run], self.observed[:, : run.stop]), run, averaged)
+                parts.append(torch.nn.functional.pad(sums, (0, self.observed.shape[1] - run.stop)))
         gram = self.reduce(torch.cat(parts, 1).mT).mT
-        variances, totals = self.reduce(torch.stack([self.weights * noise[self.index], self.weights], -1)).unbind(-1)
+        variances, totals = self.reduce(torch.stack([self.weights * noise[self.observed], self.weights], -1)).unbind(-1)
         gram.diagonal(dim1=-2, dim2=-1).add_(variances + (totals == 0))
         return gram
 
