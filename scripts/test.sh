@@ -5,4 +5,4 @@ cd "$(dirname "$0")/.."
 python -m ruff check .
 python -m ruff format --check .
 python -m mypy
-python -m pytest -q -n auto --maxprocesses 8 "$@"
+python -m pytest -q -n auto --maxprocesses 8 --dist worksteal "$@"
