@@ -65,7 +65,8 @@ for lengthscale in (0.01, 0.5):
     both = [None, None]
     dist.all_gather_object(both, [part.detach() for part in actual])
     assert all(map(torch.equal, *both))
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads can abort an interpreter that is shutting down.
 """)
 
 
@@ -86,7 +87,8 @@ for rows in (x, y):
     with shared:
         ours = outcomes()
     assert max(map(relative_error, ours, outcomes())) < 1e-5
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads can abort an interpreter that is shutting down.
 """)
 
 

@@ -227,7 +227,9 @@ def test_a_fit_that_stops_short_says_why(monkeypatch):
         assert not tk.fit(problem("Matérn", 60, seed=0)).converged
 
 
-def test_a_wall_is_named():
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_wall_is_named(validates, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", validates)
     gp = gps.ExactGP(*gps.data(70), tk.RBFKernel(lengthscale_prior=gpytorch.priors.UniformPrior(0.6, 1.0))).double()
     with pytest.warns(tk.ConvergenceWarning, match="support"):
         tk.fit(gp)

@@ -12,6 +12,7 @@ from .coordinates import Array, Coordinates
 from .objective import Evaluation, Objective
 
 _QUIET_SECONDS = 2  # A fit that is quicker shows nothing.
+_NOT_FINITE = "the loss is not finite, as outside a prior's support"
 
 
 class Search:
@@ -22,7 +23,7 @@ class Search:
         self.evaluations, self.started, self.shown = 0, time.monotonic(), False
         self.best: Array | None = None
         self.loss = np.full(coordinates.groups, np.inf)
-        self.failure: Exception | None = None
+        self.failure: str | None = None
         """Why the latest trial had no loss."""
 
     def turn_to(self, objective: Objective) -> None:
@@ -47,9 +48,10 @@ class Search:
     def attempt(self, point: Array) -> Evaluation | None:
         """None where the model has no loss, as where a step has gone too far."""
         try:
-            found, self.failure = self.evaluate(point), None
+            found = self.evaluate(point)
+            self.failure = None if np.isfinite(found.loss).all() else _NOT_FINITE
         except (NotPSDError, ValueError) as failure:
-            found, self.failure = None, failure.with_traceback(None)
+            found, self.failure = None, str(failure)
         return found
 
     def _show(self) -> None:
