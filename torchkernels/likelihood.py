@@ -42,6 +42,11 @@ def log_prob(distribution: MultivariateNormal, value: Tensor, missing: Tensor | 
 
 
 def _log_density(covariance: ExactOperator, residuals: Tensor, missing: Tensor | None) -> Tensor:
-    quadratic, logdet, _ = covariance.log_density(residuals.unsqueeze(-1), missing)
+    return density_and_solution(covariance, residuals, missing)[0].to(covariance.dtype)
+
+
+def density_and_solution(covariance: ExactOperator, residuals: Tensor, missing: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The log density of flat `residuals`, and the inverse covariance times them, both in float64."""
+    quadratic, logdet, solution = covariance.log_density(residuals.unsqueeze(-1), missing)
     count = covariance.size(-1) if missing is None else (~missing).sum(-1, dtype=torch.float64)
-    return ((quadratic.squeeze(-1) + logdet + count * math.log(2 * math.pi)) * -0.5).to(covariance.dtype)
+    return (quadratic.squeeze(-1) + logdet + count * math.log(2 * math.pi)) * -0.5, solution[..., 0]

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -82,3 +83,8 @@ def require(
             f"{purpose} of shape {tuple(shape)} needs {needed / GIB:,.1f} GiB in {dtype}, "
             f"and {device} has {free / GIB:,.1f} GiB free. {alternative}"
         )
+
+
+def empty_on_cpu(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    # NumPy asks for huge pages, which halves the time to fill a large, fresh matrix.
+    return torch.from_numpy(np.empty(shape, f"float{8 * dtype.itemsize}"))

@@ -90,7 +90,6 @@ def _coordinates(objective: Objective, problem: Problem) -> Coordinates:
     """With a group for each member of a batch, if no parameter is shared among them."""
     model, batch_shape = objective.model, problem.residuals.shape[:-1]
     shapes = [parameter.shape for parameter in model.parameters() if parameter.requires_grad]
-    objective.is_plain = next(iter(model.added_loss_terms()), None) is None
     members = batch_shape.numel()
     if members == 1 or not objective.is_plain or any(shape[: len(batch_shape)] != batch_shape for shape in shapes):
         return Coordinates(model)

@@ -53,13 +53,12 @@ def _by_autograd(
     if not isinstance(kernel, KernelOperator) or kernel.features() or any(x.requires_grad for x in kernel.points):
         return None
     kernel = kernel.expanded(solution.shape[:-1])
+    if (slopes := _jacobians([kernel.parameters, noise, problem.residuals], coordinates, raw_slopes)) is None:
+        return None
     with torch.no_grad():
         rounding = (torch.finfo(kernel.dtype).eps * kernel._diagonal() * solution).square().sum(-1) / noise.amin(-1)
         exact = kernel if rounding.max() <= _MAX_ROUNDING else widened(kernel)
         tangents = exact.tangents(solution.to(exact.dtype))
-    slopes = _jacobians([kernel.parameters, noise, problem.residuals], coordinates, raw_slopes)
-    if tangents is None or slopes is None:
-        return None
     return tangents.double() @ slopes[0] + solution.unsqueeze(-1) * slopes[1], slopes[2]
 
 

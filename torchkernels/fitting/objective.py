@@ -1,6 +1,5 @@
 """The loss that a fit minimises: minus the log marginal likelihood and the log priors, in nats a point."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -59,8 +58,8 @@ def training(model: Any) -> Iterator[None]:
 class Objective:
     """Of the model's data, or of the `subset` of its flat targets."""
 
-    def __init__(self, model: Any, subset: Tensor | None = None, wide: bool = False) -> None:
-        self.model, self.subset, self.wide = model, subset, wide
+    def __init__(self, model: Any, subset: Tensor | None = None) -> None:
+        self.model, self.subset, self.wide = model, subset, False
         self.inputs, self.targets = model.train_inputs, model.train_targets
         self.mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
         self.has_priors = next(iter(model.named_priors()), None) is not None
@@ -86,6 +85,8 @@ class Objective:
         covariance, residuals, missing = to_host(
             (adopt(noisy.lazy_covariance_matrix), targets - noisy.loc, likelihood.missing_entries(targets))
         )
+        # Kernels register such terms as they are evaluated.
+        self.is_plain = next(iter(self.model.added_loss_terms()), None) is None
         if (subset := self.subset) is not None:
             covariance, residuals = covariance.block(subset, subset), residuals[..., subset]
             missing = None if missing is None else missing[..., subset]
@@ -100,23 +101,18 @@ class Objective:
         prior, inputs = self._prior()
         if self.is_plain:
             problem = self._problem(prior, inputs)
-            # Kernels register such terms as they are evaluated.
-            self.is_plain = next(iter(self.model.added_loss_terms()), None) is None
         if not self.is_plain:
             losses = -self.mll(prior, self.targets, *inputs)
             self.batch_shape = losses.shape
             return losses, None, None
-        covariance, residuals, missing = problem
         with plan.planned(self.model):
-            quadratic, logdet, solution = covariance.log_density(residuals.unsqueeze(-1), missing)
-        size = covariance.size(-1)
-        count = size if missing is None else (~missing).sum(-1, dtype=torch.float64)
-        losses = (quadratic.squeeze(-1) + logdet + count * math.log(2 * math.pi)) / (2 * size)
+            density, solution = likelihood.density_and_solution(*problem)
+        losses = -density / problem.covariance.size(-1)
         self.batch_shape = losses.shape
         if self.has_priors:
             losses = losses + self.prior_loss().to(losses.device)
         plan.record(self.model, -losses)
-        return losses, problem, solution.squeeze(-1)
+        return losses, problem, solution
 
     def __call__(self, coordinates: Coordinates, point: Array) -> Evaluation:
         raw_slopes = coordinates.write(point)

@@ -32,9 +32,7 @@ class Search:
 
     def evaluate(self, point: Array) -> Evaluation:
         self.evaluations += 1
-        return self.note(self.objective(self.coordinates, point))
-
-    def note(self, found: Evaluation) -> Evaluation:
+        found = self.objective(self.coordinates, point)
         usable = np.isfinite(found.loss) & np.isfinite(found.gradient).all(1)
         found = found._replace(loss=np.where(usable, found.loss, np.inf))
         if (better := found.loss < self.loss).any():

@@ -4,7 +4,6 @@ import math
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -91,7 +90,7 @@ def safe_dtype(covariance: Covariance, noise: Tensor, wide_entries: float = math
 def _room_for(matrix: Tensor) -> Tensor:
     """Uninitialised, contiguous memory of its shape."""
     if matrix.is_cpu and matrix.nbytes >= _HUGE_PAGE_BYTES:
-        return torch.from_numpy(np.empty(matrix.shape, f"float{8 * matrix.itemsize}"))
+        return memory.empty_on_cpu(matrix.shape, matrix.dtype)
     return matrix.new_empty(matrix.shape)
 
 

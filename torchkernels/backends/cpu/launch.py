@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...memory import empty_on_cpu
 from ..compiled import CompiledTiles
 from ..interface import TILE, Cotangent, LowRank, Runs, ceil_div
 from .jit import compiled, register_shape
@@ -23,11 +24,6 @@ _DENSE_COLUMNS = 4 * TILE
 _TURNS_PER_THREAD = 16  # Threads take work in this many portions, which evens out skipped tiles.
 _LINE = 64  # Bytes in a cache line, and in the widest vector.
 _MIN_ITEMS = 256  # Enough to keep 64 threads evenly busy.
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    # NumPy asks for huge pages, which halves the time to fill a large, fresh matrix.
-    return torch.from_numpy(np.empty(shape, f"float{8 * dtype.itemsize}"))
 
 
 class NumbaTiles(CompiledTiles):
@@ -65,7 +61,7 @@ class NumbaTiles(CompiledTiles):
 
     def _transposed_dense(self) -> Tensor:
         batch, n, m = self.shape
-        out = _empty((batch, m, n), self.rows.dtype)
+        out = empty_on_cpu((batch, m, n), self.rows.dtype)
         self._run(self._variant("dense"), ceil_div(m, _DENSE_COLUMNS), out=out)
         return out
 
