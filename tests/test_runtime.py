@@ -120,7 +120,7 @@ def test_a_training_step_takes_linear_memory(kind, monkeypatch):
     from test_models import EXACT
 
     # Dense matrices come from NumPy, which torch's profiler would not see.
-    monkeypatch.setattr("torchkernels.backends.cpu.launch._empty", lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    monkeypatch.setattr("torchkernels.memory.empty_on_cpu", lambda shape, dtype: torch.empty(shape, dtype=dtype))
     sizes = (6000, 18_000) if kind == "multitask" else (3000, 9000)
     models = [EXACT[kind](tk, *gps.data(n, dtype=torch.float32)) for n in sizes]
     small, large = (peak_allocation(lambda model=model: gps.loss(model).backward()) for model in models)

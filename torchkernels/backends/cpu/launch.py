@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...memory import empty_on_cpu
+from ... import memory
 from ..compiled import CompiledTiles
 from ..interface import TILE, Cotangent, LowRank, Runs, ceil_div
 from .jit import compiled, register_shape
@@ -61,7 +61,7 @@ class NumbaTiles(CompiledTiles):
 
     def _transposed_dense(self) -> Tensor:
         batch, n, m = self.shape
-        out = empty_on_cpu((batch, m, n), self.rows.dtype)
+        out = memory.empty_on_cpu((batch, m, n), self.rows.dtype)
         self._run(self._variant("dense"), ceil_div(m, _DENSE_COLUMNS), out=out)
         return out
 
