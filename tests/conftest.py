@@ -1,3 +1,5 @@
+import gc
+import importlib.util
 import os
 
 import pytest
@@ -6,8 +8,14 @@ import torch
 # Triton reads this when it is imported. With a GPU, the same tests run the compiled kernels.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("quick_interpreter").install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk through all that torch and the tests have imported.
 
 
 @pytest.fixture(autouse=True)

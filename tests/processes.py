@@ -9,6 +9,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 WARNINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]["filterwarnings"]
+# Python would spend most of a second collecting torch's objects as it exits.
+QUICK_EXIT = "import atexit, gc; atexit.register(gc.freeze)\n"
 
 
 def start(*arguments, cwd=None, **variables):
@@ -32,4 +34,4 @@ def finish(process):
 
 
 def run(code, **options):
-    return finish(start("-c", textwrap.dedent(code), **options))
+    return finish(start("-c", QUICK_EXIT + textwrap.dedent(code), **options))
