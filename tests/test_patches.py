@@ -8,7 +8,7 @@ import textwrap
 import processes
 import pytest
 
-from torchkernels import patches
+from torchkernels import installation
 
 # On a mismatch, read upstream's change, mend the wrapper if it needs it, and add the new digest.
 KNOWN = {
@@ -33,7 +33,7 @@ def digest(method):
     return hashlib.sha256("".join(filter(lambda character: character not in "() \n", text)).encode()).hexdigest()[:12]
 
 
-@pytest.mark.parametrize(("owner", "name"), patches.WRAPPERS, ids=lambda part: getattr(part, "__name__", part))
+@pytest.mark.parametrize(("owner", "name"), installation.WRAPPERS, ids=lambda part: getattr(part, "__name__", part))
 def test_upstream_has_not_changed(owner, name):
     assert digest(getattr(owner, name)) in KNOWN[f"{owner.__name__}.{name}"]
 

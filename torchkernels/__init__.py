@@ -1,15 +1,15 @@
 """Fused, matrix-free covariance kernels for GPyTorch."""
 
-from . import dynaml, mlkernels, settings
+from . import dynaml, mlkernels, patches, settings  # noqa: F401  `patches` declares what the first kernel installs.
 from .errors import ConvergenceWarning, IndefiniteKernelError, SolverError
 from .fitting import FitResult, fit
+from .fitting.leave_one_out import leave_one_out
 from .formula.tracing import UntraceableFormulaWarning
 from .kernels.anchored import AnchoredKernel
-from .kernels.base import FormulaKernel
 from .kernels.compact import PiecewisePolynomialKernel
 from .kernels.composite import AdditiveKernel, LCMKernel, MultitaskKernel, ProductKernel, ScaleKernel
 from .kernels.constraints import NonNegative, Unconstrained, UpTo
-from .kernels.declared import AxisProductKernel, DistanceKernel, DotProductKernel
+from .kernels.declared import AxisProductKernel, DistanceKernel, DotProductKernel, FormulaKernel
 from .kernels.discrete import CategoricalKernel, HammingIMQKernel, IndexKernel
 from .kernels.dot_product import ConstantKernel, ExponentiatedKernel, LinearKernel, PolynomialKernel, SigmoidKernel
 from .kernels.gradient import GradientKernel, Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad
@@ -34,7 +34,6 @@ from .kernels.radial import (
 )
 from .kernels.spectral_mixture import SpectralMixtureKernel
 from .kernels.spherical import SphericalKernel
-from .prediction.leave_one_out import leave_one_out
 from .sampling import sample_paths
 
 __all__ = [

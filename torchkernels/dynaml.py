@@ -4,6 +4,7 @@ Each also takes `batch_shape`, `active_dims`, and `NAME_prior` and `NAME_constra
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from .formula.graph import Expr
 from .kernels import radial
-from .kernels.base import FormulaKernel
 from .kernels.constraints import UpTo
+from .kernels.declared import FormulaKernel
 from .kernels.hyperparameters import Default, Hyperparameter, Value
 from .kernels.matern import matern_profile
 from .kernels.oscillating import Mother, MotherKernel, morlet, periodic
@@ -153,21 +154,15 @@ class GaussianSpectralKernel(FormulaKernel):
         return answer if not answer or count == 1 or (count <= 3 and self._ratio() <= 1 + 1e-6) else None
 
 
+@cache
 def _largest_spectral_ratio(num_dims: int) -> float:
     """The first root b of the spectral density at frequency 0, which is proportional to ₁F₁(d/2; ½; −b²/2)."""
+    # Not at the top, since importing scipy.special changes the program's warning filters.
+    from scipy.optimize import brentq
+    from scipy.special import hyp1f1
 
-    def density(ratio: float) -> float:
-        term = total = 1.0
-        for k in range(60):
-            term *= (num_dims / 2 + k) / (0.5 + k) * -(ratio**2) / 2 / (k + 1)
-            total += term
-        return total
-
-    low, high = 0.0, 2.5 / math.sqrt(num_dims)
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (middle, high) if density(middle) > 0 else (low, middle)
-    return high
+    # The first root lies under this bound in every dimension, and the second above it.
+    return brentq(lambda ratio: hyp1f1(num_dims / 2, 0.5, -(ratio**2) / 2), 0, 2.5 / math.sqrt(num_dims))
 
 
 class GenericMaternKernel(FormulaKernel):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .formula.graph import Expr
 from .kernels import dot_product, radial
-from .kernels.base import FormulaKernel
+from .kernels.base import positive_integer
 from .kernels.constraints import NonNegative, UpTo
+from .kernels.declared import FormulaKernel
 from .kernels.hyperparameters import Default, Hyperparameter, Value
 from .kernels.matern import matern_profile
 from .kernels.oscillating import periodic
@@ -156,7 +157,7 @@ class PolynomialKernel(_AffineKernel):
 
     def __init__(self, a: Value = Default(1), c: Value = Default(1), d: int = 3, **options: Any) -> None:
         super().__init__(a, c, **options)
-        self.d = dot_product.positive_integer("d", d)
+        self.d = positive_integer("d", d)
 
     def express(self, pair: Pair, a: Tensor, c: Tensor) -> Expr:
         return pair.apply(dot_product.LinearKernel.formula, pair.dot(a), offset=c) ** self.d

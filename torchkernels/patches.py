@@ -5,9 +5,6 @@ tests/test_patches.py fails when upstream changes any of them.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import gpytorch
@@ -21,59 +18,24 @@ from torch import Tensor
 
 from . import likelihood
 from .errors import SolverError
+from .installation import ON_INSTALL, Method, wrapping
 from .kernels.base import Kernel
-from .kernels.composite import as_ours
 from .kernels.lazy import LazyKernelMatrix
+from .kernels.namesakes import as_ours
 from .kernels.result import ForwardResult
-from .operators.eager import eager
 from .operators.exact import ExactOperator, NoisyOperator, adopt
 from .operators.hosted import to_host
 from .operators.posterior import PosteriorOperator
 from .operators.solved import is_always_factorised
-from .prediction.freshness import brings_strategy, fresh_caches, one_grid
-from .prediction.strategy import note_prior, noting_priors
+from .prediction.freshness import fresh_caches
+from .prediction.grids import one_grid
+from .prediction.strategy import brings_strategy, note_prior, noting_priors
 from .private import is_symbolic
 from .sampling.botorch import guard_pathwise_sampling
 from .sampling.draws import rsample
 from .solvers import plan
 
-Method = Callable[..., Any]
-WRAPPERS: dict[tuple[type, str], tuple[Method, Callable[..., bool]]] = {}
-_installing, _installed = threading.Lock(), False
-
-
-def install() -> None:
-    global _installed
-    with _installing:
-        if _installed:
-            return
-        for (owner, name), (replacement, applies) in WRAPPERS.items():
-            setattr(
-                owner, name, _wrapped(vars(owner).get(name) or _inherited(owner, name), eager(replacement), applies)
-            )
-        guard_pathwise_sampling()
-        _installed = True
-
-
-def _inherited(owner: type, name: str) -> Method:
-    """What follows `owner` depends on the instance's class."""
-    return wraps(getattr(owner, name))(lambda self, *args, **kwargs: getattr(super(owner, self), name)(*args, **kwargs))
-
-
-def _wrapped(original: Method, replacement: Method, applies: Callable[..., bool]) -> Method:
-    @wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if applies(*args, **kwargs) else original(*args, **kwargs)
-
-    return method
-
-
-def _wraps(owner: type, name: str, when: Callable[..., bool]) -> Callable[[Method], Method]:
-    def register(replacement: Method) -> Method:
-        WRAPPERS[owner, name] = replacement, when
-        return replacement
-
-    return register
+ON_INSTALL.append(guard_pathwise_sampling)
 
 
 def _has_our_kernel(module: Any, skipped: Any = ()) -> bool:
@@ -99,7 +61,7 @@ def _predicts(model: Any, *_: Any, **__: Any) -> bool:
 
 
 # SGPR is an approximation with a direct solver of its own.
-@_wraps(
+@wrapping(
     gpytorch.kernels.Kernel,
     "__call__",
     lambda kernel, *_, **__: _has_our_kernel(kernel, gpytorch.kernels.InducingPointKernel),
@@ -115,13 +77,13 @@ def _call_kernel(original: Method, kernel: Any, *args: Any, **kwargs: Any) -> An
     return matrix if lazily else matrix.evaluate_kernel()
 
 
-@_wraps(LinearOperator, "_mul_matrix", lambda a, other: _has_our_operator(a) or _has_our_operator(other))
+@wrapping(LinearOperator, "_mul_matrix", lambda a, other: _has_our_operator(a) or _has_our_operator(other))
 def _multiply(_: Method, operator: LinearOperator, other: LinearOperator) -> LinearOperator:
     """The stock product of two operators is one of rank-100 roots."""
     return adopt(operator)._mul_matrix(other)
 
 
-@_wraps(DiagLinearOperator, "matmul", lambda _, other: isinstance(other, PosteriorOperator) and other.is_slight())
+@wrapping(DiagLinearOperator, "matmul", lambda _, other: isinstance(other, PosteriorOperator) and other.is_slight())
 def _scale_rows(original: Method, diagonal: DiagLinearOperator, other: LinearOperator) -> LinearOperator:
     """BoTorch's outcome transform scales every posterior. Forming a small one is quicker than two lazy products."""
     # A caller who reads only the mean is not to be refused for the variances.
@@ -130,13 +92,13 @@ def _scale_rows(original: Method, diagonal: DiagLinearOperator, other: LinearOpe
     return original(diagonal, other)
 
 
-@_wraps(LinearOperator, "solve", lambda operator, *_, **__: _has_our_operator(operator))
+@wrapping(LinearOperator, "solve", lambda operator, *_, **__: _has_our_operator(operator))
 def _solve(_: Method, operator: LinearOperator, *args: Any, **kwargs: Any) -> Tensor:
     """BoTorch's structured models put stock operators around ours, and solve with them directly."""
     return adopt(operator).solve(*args, **kwargs)
 
 
-@_wraps(gpytorch.models.GP, "__call__", lambda model, *_, **__: isinstance(model, gpytorch.models.ExactGP))
+@wrapping(gpytorch.models.GP, "__call__", lambda model, *_, **__: isinstance(model, gpytorch.models.ExactGP))
 def _call_prior(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Every prior of an ExactGP passes here, before noise is added to it or blocks are cut from it."""
     prior = original(model, *args, **kwargs)
@@ -149,7 +111,7 @@ def _call_prior(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
     return prior
 
 
-@_wraps(gpytorch.models.ExactGP, "__call__", _predicts)
+@wrapping(gpytorch.models.ExactGP, "__call__", _predicts)
 def _predict_exactly(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
     """GPyTorch keeps its caches until `train` is called, and chooses the strategy by the outermost kernel."""
     plan.release(model)
@@ -158,7 +120,7 @@ def _predict_exactly(original: Method, model: Any, *args: Any, **kwargs: Any) ->
         return original(model, *args, **kwargs)
 
 
-@_wraps(gpytorch.models.ApproximateGP, "__call__", _predicts)
+@wrapping(gpytorch.models.ApproximateGP, "__call__", _predicts)
 def _predict_variationally(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A variational strategy keeps its Cholesky factor likewise."""
     with fresh_caches(model, list(model.modules()), {}):
@@ -169,13 +131,13 @@ def _is_large(distribution: Any, *_: Any, **__: Any) -> bool:
     return _is_ours(distribution) and not is_always_factorised(distribution.lazy_covariance_matrix)
 
 
-@_wraps(MultivariateNormal, "rsample", _is_large)
+@wrapping(MultivariateNormal, "rsample", _is_large)
 def _rsample(_: Method, distribution: MultivariateNormal, *args: Any, **kwargs: Any) -> Tensor:
     """The original needs a root as an operator, and takes one of rank 100 for a stock operator around ours."""
     return rsample(distribution, *args, **kwargs)
 
 
-@_wraps(MultivariateNormal, "log_prob", lambda distribution, value: _is_ours(distribution))
+@wrapping(MultivariateNormal, "log_prob", lambda distribution, value: _is_ours(distribution))
 def _log_prob(original: Method, distribution: MultivariateNormal, value: Tensor) -> Tensor:
     """Under BoTorch's settings the original forms the matrix at any size. Without noise, that brings the jitter."""
     if settings.fast_computations.log_prob.off() and not isinstance(
@@ -185,7 +147,7 @@ def _log_prob(original: Method, distribution: MultivariateNormal, value: Tensor)
     return likelihood.log_prob(distribution, value)
 
 
-@_wraps(
+@wrapping(
     gpytorch.mlls.ExactMarginalLogLikelihood, "forward", lambda _, function_dist, *__, **___: _is_ours(function_dist)
 )
 def _loss(original: Method, mll: Any, function_dist: Any, target: Tensor, *params: Any, **kwargs: Any) -> Any:

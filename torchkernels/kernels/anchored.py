@@ -13,8 +13,8 @@ from ..hardware import has_float64
 from ..operators.exact import ExactOperator
 from ..operators.hosted import hosted
 from ..operators.kernel import KernelOperator, fuse
-from .base import Kernel
-from .composite import child_operator, validity
+from .base import Kernel, distinct
+from .children import child_operator, validity
 from .hyperparameters import Value
 
 _SUM_OF_SIDES = formula(quantity(0), (Term(SUM, 0, 0, 1, fixed_weight=True),), 1, 1, True, False)
@@ -47,7 +47,7 @@ class AnchoredKernel(Kernel):
         variogram = child_operator(self.base_kernel, x1, x2, last_dim_is_batch, **params)
         sides = [
             child_operator(self.base_kernel, x, anchor, last_dim_is_batch, **params).to_dense()
-            for x in ([x1] if x1 is x2 else [x1, x2])
+            for x in distinct(x1, x2)
         ]
         return hosted(x1.device, self._anchored, variogram, sides, size, last_dim_is_batch)
 

@@ -1,11 +1,11 @@
-"""What all our kernels share: calling, batch indexing, validity, and turning a declaration into an operator."""
+"""What all our kernels share: calling, batch indexing, validity and printing."""
 
 from __future__ import annotations
 
-import operator as operators
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import gpytorch
@@ -14,15 +14,13 @@ from torch import Tensor
 
 from ..batching import common_shape
 from ..errors import IndefiniteKernelError
-from ..formula.graph import Expr
-from ..hardware import has_float64
+from ..installation import install
 from ..operators.eager import eager
-from ..operators.exact import ExactOperator, adopt
-from ..operators.hosted import hosted, to_host
+from ..operators.exact import ExactOperator
 from ..prediction.strategy import prediction_strategy
 from .hyperparameters import Hyperparameter
-from .lazy import LazyKernelMatrix, diagonal_of, result_dtype
-from .pair import Pair
+from .lazy import LazyKernelMatrix, diagonal_of
+from .namesakes import NAMESAKES
 from .result import ForwardResult
 
 # GPyTorch's kernels once took these, and its docs and BoTorch's recipes still pass some. It ignores them, as we do.
@@ -33,11 +31,10 @@ class Kernel(gpytorch.kernels.Kernel):
     """The base of every kernel here, declared or composite."""
 
     hyperparameters: ClassVar[dict[str, Hyperparameter]] = {}
+    _is_composite: ClassVar[bool] = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not on import, and not in __init__, which unpickling skips.
-        from ..patches import install
-
         install()
         return super().__new__(cls)
 
@@ -61,7 +58,7 @@ class Kernel(gpytorch.kernels.Kernel):
     ) -> None:
         """Stands in for the constructors of GPyTorch's classes, which ignore unknown keywords and initial values."""
         gpytorch.Module.__init__(self)
-        self.ard_num_dims = None if ard_num_dims is None else _positive_integer("ard_num_dims", ard_num_dims)
+        self.ard_num_dims = None if ard_num_dims is None else positive_integer("ard_num_dims", ard_num_dims)
         self._batch_shape, self.distance_module = torch.Size(() if batch_shape is None else batch_shape), None
         if active_dims is not None and not torch.is_tensor(active_dims):
             active_dims = torch.tensor(active_dims, dtype=torch.long)
@@ -106,6 +103,15 @@ class Kernel(gpytorch.kernels.Kernel):
         matrix = LazyKernelMatrix(x1, x2, kernel=self, last_dim_is_batch=last_dim_is_batch, **params)
         return matrix if gpytorch.settings.lazily_evaluate_kernels.on() else matrix.evaluate_kernel()
 
+    @staticmethod
+    def can_stand_for(stock: Any) -> bool:
+        """Whether this class computes the same as its namesake, on the state of this instance of that."""
+        return True
+
+    def refuse_batch_of_dims(self, last_dim_is_batch: bool) -> None:
+        if last_dim_is_batch:
+            raise ValueError(f"{type(self).__name__} does not accept last_dim_is_batch.")
+
     def overrides(self, name: str) -> bool:
         """Whether a user's subclass, or this instance, has its own version of a method."""
         return name in self.__dict__ or getattr(type(self), name) is not getattr(Kernel, name)
@@ -141,8 +147,6 @@ class Kernel(gpytorch.kernels.Kernel):
             raise ValueError(
                 f"x1 is on {x1.device}, x2 on {x2.device} and the kernel on {device}. Move them to one device."
             )
-
-    _is_composite: ClassVar[bool] = True
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -235,14 +239,10 @@ class Kernel(gpytorch.kernels.Kernel):
         return self._rebatched(batch_shape, lambda raw: raw, lambda child: child)
 
     def __add__(self, other: gpytorch.kernels.Kernel) -> Kernel:
-        from .composite import AdditiveKernel
-
-        return AdditiveKernel.joining(self, other)
+        return NAMESAKES["AdditiveKernel"].joining(self, other)
 
     def __mul__(self, other: gpytorch.kernels.Kernel) -> Kernel:
-        from .composite import ProductKernel
-
-        return ProductKernel.joining(self, other)
+        return NAMESAKES["ProductKernel"].joining(self, other)
 
     def settings_repr(self) -> dict[str, Any]:
         """The fixed arguments worth printing."""
@@ -268,10 +268,16 @@ class Kernel(gpytorch.kernels.Kernel):
         return [module for module in modules if isinstance(module, gpytorch.kernels.Kernel)]
 
 
-def _positive_integer(name: str, value: Any) -> int:
-    if not (hasattr(value, "__index__") and value > 0):
+def positive_integer(name: str, value: Any) -> int:
+    number = value.item() if hasattr(value, "shape") and math.prod(value.shape) == 1 else value
+    if not (isinstance(number, Real) and float(number).is_integer() and number >= 1):
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-    return operators.index(value)
+    return int(number)
+
+
+def distinct(x1: Tensor, x2: Tensor) -> list[Tensor]:
+    """Both inputs, or just the one of a symmetric matrix."""
+    return [x1] if x1 is x2 else [x1, x2]
 
 
 def _short(value: Any) -> str:
@@ -279,91 +285,3 @@ def _short(value: Any) -> str:
         return getattr(value, "__name__", repr(value))
     numbers = [f"{number:.4g}" for number in value.detach().flatten()[:9].tolist()]
     return numbers[0] if value.numel() == 1 else f"[{', '.join(numbers[:8])}{', ...' * (value.numel() > 8)}]"
-
-
-class FormulaKernel(Kernel):
-    """A kernel that is declared by its `Hyperparameter`s and one formula, in `express`.
-
-    Besides `ard_num_dims`, `batch_shape` and `active_dims`, it takes `NAME`, `NAME_prior` and `NAME_constraint` for
-    each hyperparameter.
-    """
-
-    _is_composite = False
-    positive_definite: ClassVar[bool | None] = None
-    """What `is_positive_definite` answers wherever `flaw` finds none."""
-    stationary: ClassVar[bool] = True
-    smooth = False
-    """Whether the slope in each squared distance is of order 1, also at 0. Near pairs then need no special care."""
-    decays = False
-    """Whether the kernel is non-negative and never grows with distance. Far tiles can then be skipped."""
-
-    def __init__(self, **options: Any) -> None:
-        self._set_up(**options)
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        # These promises were made for a formula, and do not pass to a class that replaces it.
-        if "formula" in vars(cls) or "express" in vars(cls):
-            for name in ("positive_definite", "smooth", "decays"):
-                setattr(cls, name, vars(cls).get(name, vars(FormulaKernel)[name]))
-        if not isinstance(cls.has_lengthscale, property):
-            cls.has_lengthscale = "lengthscale" in cls.hyperparameters
-
-    def express(self, pair: Pair, *args: Any, **values: Any) -> Expr:
-        """k(x, y), built from the `pair` and each hyperparameter's value by name, shaped (*batch, count)."""
-        raise NotImplementedError
-
-    @property
-    def is_stationary(self) -> bool:
-        return self.stationary
-
-    def is_positive_definite(self, num_dims: int) -> bool | None:
-        if self.overrides("forward") or self.overrides("covar_dist"):
-            return None
-        return False if self.flaw(self.active_count(num_dims)) else self.positive_definite
-
-    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
-        if last_dim_is_batch and self.ard_num_dims and x1.shape[-1] == x2.shape[-1] == 1:
-            # SKI inside a structure kernel gives all dimensions one grid.
-            x1, x2 = (x.expand(*x.shape[:-1], self.ard_num_dims) for x in (x1, x2))
-        self.check_inputs(x1, x2)
-        if self.overrides("covar_dist"):
-            return self.on_own_distance(x1, x2, last_dim_is_batch, **params)
-        dtype = result_dtype(x1, x2, self._parameters.values())
-        points = [x1] if x1 is x2 else [x1, x2]
-        # Integers such as timestamps may not survive float32.
-        point_dtype = dtype if all(side.is_floating_point() for side in points) else torch.float64
-        points = [side.to(point_dtype) for side in (points if has_float64(x1.device) else to_host(points))]
-        if last_dim_is_batch:
-            points = [side.mT.unsqueeze(-1) for side in points]
-        values = self.values(dtype, last_dim_is_batch)
-        return hosted(x1.device, lambda points, values: self.evaluate(Pair(points, dtype), values), points, values)
-
-    def values(self, dtype: torch.dtype, last_dim_is_batch: bool) -> dict[str, Tensor]:
-        """The hyperparameters, as `express` takes them."""
-        values = {name: getattr(self, name) for name in self.hyperparameters}
-        values = {
-            name: self.hyperparameters[name].flat(value.to(dtype))
-            for name, value in values.items()
-            if torch.is_tensor(value)
-        }
-        return {name: value.unsqueeze(-1) for name, value in values.items()} if last_dim_is_batch else values
-
-    def namesake(self) -> Any:
-        """GPyTorch's class, if it has one that computes the same with today's arguments."""
-        found = next(owner for owner in type(self).__mro__ if owner.__module__.startswith("gpytorch."))
-        return None if found is gpytorch.kernels.Kernel else found
-
-    def on_own_distance(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
-        """The matrix of a subclass that overrides `covar_dist`. Its namesake calls that as its author expects."""
-        if namesake := self.namesake():
-            return adopt(namesake.forward(self, x1, x2, last_dim_is_batch=last_dim_is_batch, **params))
-        raise TypeError(
-            f"{type(self).__name__} overrides covar_dist, which its formula would ignore. "
-            "Only a DistanceKernel, or a namesake of GPyTorch's, calls it."
-        )
-
-    def evaluate(self, pair: Pair, values: dict[str, Tensor]) -> ExactOperator:
-        return pair.operator(
-            self.express(pair, **values), self.smooth, self.decays, partial(self.refuse_if_indefinite, pair.num_dims)
-        )

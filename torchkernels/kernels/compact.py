@@ -7,8 +7,9 @@ import gpytorch
 from torch import Tensor
 
 from ..formula.graph import Expr
-from .base import FormulaKernel
+from .declared import FormulaKernel
 from .hyperparameters import Hyperparameter, Value
+from .namesakes import drop_in
 from .pair import Pair
 
 
@@ -24,6 +25,7 @@ def _wendland(r: Tensor, j: int, q: int) -> Tensor:
     return (1 - r) ** (j + q) * sum((c * r**power for power, c in enumerate(coefficients[q], 1)), 1)
 
 
+@drop_in
 class PiecewisePolynomialKernel(FormulaKernel, gpytorch.kernels.PiecewisePolynomialKernel):
     """(1 − r)₊^(j + q) times a polynomial of degree q, where j = ⌊d/2⌋ + q + 1. A drop-in for GPyTorch's.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator as operators
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, ClassVar, Self
 
@@ -11,102 +11,20 @@ import gpytorch
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel as AnyKernel
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..batching import common_shape
-from ..hardware import has_float64
-from ..operators.exact import ExactOperator, adopt, counterpart
+from ..operators.exact import ExactOperator, adopt
 from ..operators.hosted import hosted
 from ..operators.kernel import fusable_form, fuse
 from ..operators.kronecker import KroneckerOperator
 from .base import Kernel
-from .compact import PiecewisePolynomialKernel
-from .discrete import CategoricalKernel, HammingIMQKernel, IndexKernel
-from .dot_product import ConstantKernel, LinearKernel, PolynomialKernel
+from .children import child_operator, joint_validity, validity
+from .discrete import IndexKernel
 from .hyperparameters import Hyperparameter, Value
-from .lazy import diagonal_of, result_dtype
-from .matern import MaternKernel
-from .oscillating import CosineKernel, PeriodicKernel
-from .precision import in_float64
-from .radial import RBFKernel, RQKernel
-from .spectral_mixture import SpectralMixtureKernel
-
-_NAMESAKES: dict[str, type[Kernel]] = {}
-
-
-def stand_in(*classes: type[Kernel]) -> None:
-    """Lets `as_ours` put each class in the place of GPyTorch's or BoTorch's of the same name."""
-    _NAMESAKES.update({ours.__name__: ours for ours in classes})
-
-
-def as_ours(kernel: AnyKernel) -> AnyKernel:
-    """A stock namesake, seen as our class of the same name. The view shares the kernel's state, and is not kept."""
-    name = type(kernel).__name__
-    is_stock = type(kernel) is getattr(gpytorch.kernels, name, None) or type(kernel).__module__.startswith("botorch.")
-    if not is_stock or (namesake := _NAMESAKES.get(name)) is None:
-        return kernel
-    if issubclass(namesake, PolynomialKernel) and not float(kernel.power).is_integer():
-        return kernel
-    # GPyTorch's ignores them, and ours obeys them.
-    if namesake is MultitaskKernel and kernel.data_covar_module.active_dims is not None:
-        return kernel
-    if "forward" in vars(kernel) or "covar_dist" in vars(kernel):
-        return kernel
-    view = object.__new__(namesake)
-    view.__dict__ = kernel.__dict__
-    return view
-
-
-def child_operator(
-    kernel: AnyKernel, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, select: bool = True, **params: Any
-) -> ExactOperator:
-    kernel = as_ours(kernel)
-    if select:
-        x1, x2 = Kernel.select(kernel, x1, x2)
-    options = {"diag": False, "last_dim_is_batch": last_dim_is_batch, **params}
-    # A solve magnifies the rounding of a stored matrix, which unlike a formula cannot be evaluated again.
-    widens = x1.dtype == x2.dtype in (torch.float32, torch.float64) and has_float64(x1.device)
-    if widens and (wide := in_float64(kernel)) is not None:
-        wide_x1 = x1.double()
-        found = adopt(wide.forward(wide_x1, wide_x1 if x1 is x2 else x2.double(), **options))
-        return found.type(result_dtype(x1, x2, kernel.parameters()))
-    return adopt(kernel.forward(x1, x2, **options))
-
-
-@counterpart.register(LazyEvaluatedKernelTensor)
-def _(matrix: Any) -> ExactOperator:
-    with torch.set_grad_enabled(matrix._is_grad_enabled):
-        return child_operator(matrix.kernel, matrix.x1, matrix.x2, matrix.last_dim_is_batch, False, **matrix.params)
-
-
-def _diagonal(kernel: AnyKernel, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
-    return as_ours(kernel)(x1, x2, diag=True, last_dim_is_batch=last_dim_is_batch, **params)
-
-
-def validity(kernel: AnyKernel, num_dims: int) -> bool | None:
-    kernel = as_ours(kernel)
-    return kernel.is_positive_definite(num_dims) if isinstance(kernel, Kernel) else None
-
-
-def _joint_validity(parts: Iterable[AnyKernel], num_dims: int) -> bool | None:
-    answers = [validity(part, num_dims) for part in parts]
-    # An indefinite part does not settle it: the other parts may make up for it.
-    return answers[0] if len(answers) == 1 else True if all(answers) else None
-
-
-def widened_for(kernel: AnyKernel, points: Tensor) -> Tensor:
-    """In float64 if the kernel can take that, so that its features and tables have all their digits."""
-    return points.double() if has_float64(points.device) and takes_float64(kernel) else points
-
-
-def takes_float64(kernel: AnyKernel) -> bool:
-    """Whether it is known to accept float64 points under float32 parameters. A user's `forward` may not."""
-    kernel = as_ours(kernel)
-    if not isinstance(kernel, Kernel):
-        return in_float64(kernel) is not None
-    return not kernel.overrides("forward") and all(map(takes_float64, kernel.child_kernels()))
+from .lazy import diagonal_of
+from .namesakes import as_ours, drop_in
 
 
 class _Scale(Hyperparameter):
@@ -114,6 +32,7 @@ class _Scale(Hyperparameter):
         return ()
 
 
+@drop_in
 class ScaleKernel(Kernel, gpytorch.kernels.ScaleKernel):
     """outputscale · base_kernel. A drop-in for GPyTorch's."""
 
@@ -175,7 +94,9 @@ class _Combination(Kernel):
         )
 
     def diagonal(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
-        diagonals = [_diagonal(kernel, x1, x2, last_dim_is_batch, **params) for kernel in self.kernels]
+        diagonals = [
+            as_ours(kernel)(x1, x2, diag=True, last_dim_is_batch=last_dim_is_batch, **params) for kernel in self.kernels
+        ]
         return reduce(torch.mul if self.product else torch.add, diagonals)
 
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
@@ -187,21 +108,24 @@ class _Combination(Kernel):
         return reduce(operators.mul if self.product else operators.add, parts)
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
-        return _joint_validity(self.kernels, self.active_count(num_dims))
+        return joint_validity(self.kernels, self.active_count(num_dims))
 
 
+@drop_in
 class AdditiveKernel(_Combination, gpytorch.kernels.AdditiveKernel):
     """The sum of `kernels`, as `+` builds it. A drop-in for GPyTorch's."""
 
     product = False
 
 
+@drop_in
 class ProductKernel(_Combination, gpytorch.kernels.ProductKernel):
     """The product of `kernels`, as `*` builds it. A drop-in for GPyTorch's, and exact at every size."""
 
     product = True
 
 
+@drop_in
 class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
     """data_covar_module ⊗ a learnt covariance of `num_tasks` tasks. A drop-in for GPyTorch's, in linear memory."""
 
@@ -217,9 +141,13 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
         self.task_covar_module = IndexKernel(num_tasks, rank, prior=task_covar_prior, batch_shape=self.batch_shape)
         self.data_covar_module, self.num_tasks = data_covar_module, num_tasks
 
+    @staticmethod
+    def can_stand_for(stock: Any) -> bool:
+        # GPyTorch's ignores these, and ours obeys them.
+        return stock.data_covar_module.active_dims is None
+
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
-        if last_dim_is_batch:
-            raise ValueError("MultitaskKernel does not accept last_dim_is_batch.")
+        self.refuse_batch_of_dims(last_dim_is_batch)
         data = child_operator(self.data_covar_module, x1, x2, False, **params)
         return hosted(
             x1.device, KroneckerOperator, data, adopt(self.task_covar_module._eval_covar_matrix().to(data.dtype))
@@ -238,6 +166,7 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
         return {"num_tasks": self.num_tasks}
 
 
+@drop_in
 class LCMKernel(Kernel, gpytorch.kernels.LCMKernel):
     """A sum of `MultitaskKernel`s, one for each of the `base_kernels`. A drop-in for GPyTorch's, in linear memory.
 
@@ -269,9 +198,4 @@ class LCMKernel(Kernel, gpytorch.kernels.LCMKernel):
         return reduce(operators.add, parts)
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
-        return _joint_validity(self.covar_module_list, self.active_count(num_dims))
-
-
-stand_in(RBFKernel, MaternKernel, RQKernel, PiecewisePolynomialKernel, LinearKernel, PolynomialKernel, ConstantKernel)
-stand_in(PeriodicKernel, CosineKernel, SpectralMixtureKernel, IndexKernel, CategoricalKernel, HammingIMQKernel)
-stand_in(ScaleKernel, AdditiveKernel, ProductKernel, MultitaskKernel, LCMKernel)
+        return joint_validity(self.covar_module_list, self.active_count(num_dims))

@@ -1,17 +1,110 @@
-"""The three ways to declare a kernel by one formula in ordinary torch operations."""
+"""Declares a kernel by one formula: of a symbolic pair of points, or in torch operations of one quantity."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
+import gpytorch
+import torch
 from torch import Tensor
 
 from ..formula.graph import Expr
 from ..formula.terms import DIFFERENCE
+from ..hardware import has_float64
 from ..operators.exact import ExactOperator, adopt
-from .base import FormulaKernel
+from ..operators.hosted import hosted, to_host
+from .base import Kernel, distinct
 from .hyperparameters import Hyperparameter
 from .lazy import result_dtype
 from .pair import Pair
+
+
+class FormulaKernel(Kernel):
+    """A kernel that is declared by its `Hyperparameter`s and one formula, in `express`.
+
+    Besides `ard_num_dims`, `batch_shape` and `active_dims`, it takes `NAME`, `NAME_prior` and `NAME_constraint` for
+    each hyperparameter.
+    """
+
+    _is_composite = False
+    positive_definite: ClassVar[bool | None] = None
+    """What `is_positive_definite` answers wherever `flaw` finds none."""
+    stationary: ClassVar[bool] = True
+    smooth = False
+    """Whether the slope in each squared distance is of order 1, also at 0. Near pairs then need no special care."""
+    decays = False
+    """Whether the kernel is non-negative and never grows with distance. Far tiles can then be skipped."""
+
+    def __init__(self, **options: Any) -> None:
+        self._set_up(**options)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # These promises were made for a formula, and do not pass to a class that replaces it.
+        if "formula" in vars(cls) or "express" in vars(cls):
+            for name in ("positive_definite", "smooth", "decays"):
+                setattr(cls, name, vars(cls).get(name, vars(FormulaKernel)[name]))
+        if not isinstance(cls.has_lengthscale, property):
+            cls.has_lengthscale = "lengthscale" in cls.hyperparameters
+
+    def express(self, pair: Pair, *args: Any, **values: Any) -> Expr:
+        """k(x, y), built from the `pair` and each hyperparameter's value by name, shaped (*batch, count)."""
+        raise NotImplementedError
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.stationary
+
+    def is_positive_definite(self, num_dims: int) -> bool | None:
+        if self.overrides("forward") or self.overrides("covar_dist"):
+            return None
+        return False if self.flaw(self.active_count(num_dims)) else self.positive_definite
+
+    def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+        if last_dim_is_batch and self.ard_num_dims and x1.shape[-1] == x2.shape[-1] == 1:
+            # SKI inside a structure kernel gives all dimensions one grid.
+            x1, x2 = (x.expand(*x.shape[:-1], self.ard_num_dims) for x in (x1, x2))
+        self.check_inputs(x1, x2)
+        if self.overrides("covar_dist"):
+            return self.on_own_distance(x1, x2, last_dim_is_batch, **params)
+        dtype = result_dtype(x1, x2, self._parameters.values())
+        points = distinct(x1, x2)
+        # Integers such as timestamps may not survive float32.
+        point_dtype = dtype if all(side.is_floating_point() for side in points) else torch.float64
+        points = [side.to(point_dtype) for side in (points if has_float64(x1.device) else to_host(points))]
+        if last_dim_is_batch:
+            points = [side.mT.unsqueeze(-1) for side in points]
+        values = self.values(dtype, last_dim_is_batch)
+        return hosted(x1.device, lambda points, values: self.evaluate(Pair(points, dtype), values), points, values)
+
+    def values(self, dtype: torch.dtype, last_dim_is_batch: bool) -> dict[str, Tensor]:
+        """The hyperparameters, as `express` takes them."""
+        values = {name: getattr(self, name) for name in self.hyperparameters}
+        values = {
+            name: self.hyperparameters[name].flat(value.to(dtype))
+            for name, value in values.items()
+            if torch.is_tensor(value)
+        }
+        return {name: value.unsqueeze(-1) for name, value in values.items()} if last_dim_is_batch else values
+
+    def namesake(self) -> Any:
+        """GPyTorch's class, if it has one that computes the same with today's arguments."""
+        found = next(owner for owner in type(self).__mro__ if owner.__module__.startswith("gpytorch."))
+        return None if found is gpytorch.kernels.Kernel else found
+
+    def on_own_distance(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+        """The matrix of a subclass that overrides `covar_dist`. Its namesake calls that as its author expects."""
+        if namesake := self.namesake():
+            return adopt(namesake.forward(self, x1, x2, last_dim_is_batch=last_dim_is_batch, **params))
+        raise TypeError(
+            f"{type(self).__name__} overrides covar_dist, which its formula would ignore. "
+            "Only a DistanceKernel, or a namesake of GPyTorch's, calls it."
+        )
+
+    def evaluate(self, pair: Pair, values: dict[str, Tensor]) -> ExactOperator:
+        return pair.operator(
+            self.express(pair, **values), self.smooth, self.decays, partial(self.refuse_if_indefinite, pair.num_dims)
+        )
 
 
 class _Traced(FormulaKernel):

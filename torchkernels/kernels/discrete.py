@@ -13,9 +13,10 @@ from ..batching import common_shape, with_batch
 from ..formula.graph import Expr, node
 from ..operators.exact import ExactOperator, adopt
 from ..private import is_symbolic
-from .base import FormulaKernel
-from .dot_product import positive_integer
+from .base import positive_integer
+from .declared import FormulaKernel
 from .hyperparameters import Hyperparameter, Value
+from .namesakes import drop_in
 from .pair import Pair
 
 _MAX_ONE_HOT_TASKS = 16  # Up to here an axis for each task costs a pair little, and shows the solver a low rank.
@@ -34,6 +35,7 @@ class _PerTask(Hyperparameter):
             kernel.raw_var.data.normal_()
 
 
+@drop_in
 class IndexKernel(FormulaKernel, gpytorch.kernels.IndexKernel):
     """(B Bᵀ + diag(v))[i, j] for tasks i and j, with B the `covar_factor` and v the `var`. A drop-in for GPyTorch's.
 
@@ -71,8 +73,7 @@ class IndexKernel(FormulaKernel, gpytorch.kernels.IndexKernel):
         return super().operator(x1, x2, last_dim_is_batch, **params)
 
     def values(self, dtype: torch.dtype, last_dim_is_batch: bool) -> dict[str, Tensor]:
-        if last_dim_is_batch:
-            raise ValueError("IndexKernel does not accept last_dim_is_batch.")
+        self.refuse_batch_of_dims(last_dim_is_batch)
         return super().values(dtype, False) | {"factor": self.covar_factor}
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
@@ -100,6 +101,7 @@ def _rows(table: Tensor, tasks: Tensor) -> Tensor:
     return found.unflatten(-2, tasks.shape[-2:]).sum(-2)
 
 
+@drop_in
 class CategoricalKernel(FormulaKernel):
     """exp(−meanᵢ [xᵢ ≠ yᵢ]/ℓᵢ), where each dimension holds a category's code. It has BoTorch's `state_dict`."""
 
@@ -113,6 +115,7 @@ class CategoricalKernel(FormulaKernel):
         return node("exp", -pair.mismatches(1 / (pair.num_dims * values["lengthscale"])))
 
 
+@drop_in
 class HammingIMQKernel(FormulaKernel, gpytorch.kernels.HammingIMQKernel):
     """((1 + α)/(α + h))^β, with h the Hamming distance of two sequences. A drop-in for GPyTorch's.
 

@@ -10,21 +10,17 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..formula.graph import Expr
-from .base import FormulaKernel
+from .base import positive_integer
 from .constraints import NonNegative
-from .declared import DotProductKernel
+from .declared import DotProductKernel, FormulaKernel
 from .hyperparameters import Default, Hyperparameter, Value
+from .namesakes import drop_in
 from .pair import Pair
 
 SIGMOID_FLAW = "tanh of a dot product is indefinite for all parameters. Use PolynomialKernel or ExponentiatedKernel."
 
 
-def positive_integer(name: str, value: Any) -> int:
-    if torch.as_tensor(value).numel() != 1 or not (float(value).is_integer() and value >= 1):
-        raise ValueError(f"{name} must be a positive integer, not {value}.")
-    return int(value)
-
-
+@drop_in
 class ConstantKernel(FormulaKernel, gpytorch.kernels.ConstantKernel):
     """The same `constant` for all pairs. A drop-in for GPyTorch's."""
 
@@ -48,6 +44,7 @@ class ConstantKernel(FormulaKernel, gpytorch.kernels.ConstantKernel):
         return pair.scalar(values["constant"])
 
 
+@drop_in
 class LinearKernel(DotProductKernel, gpytorch.kernels.LinearKernel):
     """v·xᵀy + c, with an `offset` c ≥ 0 only if one is asked for. A drop-in for GPyTorch's.
 
@@ -76,6 +73,7 @@ class LinearKernel(DotProductKernel, gpytorch.kernels.LinearKernel):
         return t + offset
 
 
+@drop_in
 class PolynomialKernel(DotProductKernel, gpytorch.kernels.PolynomialKernel):
     """(v·xᵀy + c)^power, with c ≥ 0, and a `variance` v only if one is asked for. A drop-in for GPyTorch's."""
 
@@ -96,6 +94,10 @@ class PolynomialKernel(DotProductKernel, gpytorch.kernels.PolynomialKernel):
         options |= {"offset_prior": offset_prior, "offset_constraint": offset_constraint}
         super().__init__(offset=offset, variance=variance, **options)
         self.power = positive_integer("power", power)
+
+    @staticmethod
+    def can_stand_for(stock: Any) -> bool:
+        return float(stock.power).is_integer()
 
     def formula(self, t: Tensor, offset: Tensor) -> Tensor:
         return LinearKernel.formula(t, offset) ** self.power

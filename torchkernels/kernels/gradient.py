@@ -16,11 +16,12 @@ from ..operators.gradient import GradientOperator
 from ..operators.hosted import hosted, to_host
 from ..operators.kernel import KernelOperator
 from ..private import is_symbolic
-from .base import Kernel
-from .composite import child_operator, stand_in, validity, widened_for
+from .base import Kernel, distinct
+from .children import child_operator, validity, widened_for
 from .dot_product import PolynomialKernel
 from .lazy import result_dtype
 from .matern import MaternKernel
+from .namesakes import drop_in
 from .radial import RBFKernel
 
 
@@ -34,14 +35,13 @@ class _WithGradients(Kernel):
         return super().operator(x1, x2, False, **params)
 
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
-        if last_dim_is_batch:
-            raise ValueError(f"{type(self).__name__} does not accept last_dim_is_batch.")
+        self.refuse_batch_of_dims(last_dim_is_batch)
         self.check_inputs(x1, x2)
         dtype, batch_shape = (
             result_dtype(x1, x2, self.parameters()),
             common_shape(x1.shape[:-2], x2.shape[:-2], self.batch_shape),
         )
-        points = [with_batch(widened_for(self, x), batch_shape, 2) for x in ([x1] if x1 is x2 else [x1, x2])]
+        points = [with_batch(widened_for(self, x), batch_shape, 2) for x in distinct(x1, x2)]
 
         def values(*points: Tensor) -> KernelOperator:
             found = to_host(self.value_operator(points[0], points[-1], **params))
@@ -127,10 +127,12 @@ class GradientKernel(_WithGradients):
         return validity(self.base_kernel, self.active_count(num_dims))
 
 
+@drop_in
 class RBFKernelGrad(_WithGradients, RBFKernel, gpytorch.kernels.RBFKernelGrad):
     """`GradientKernel(RBFKernel(...))`. A drop-in for GPyTorch's."""
 
 
+@drop_in
 class Matern52KernelGrad(_WithGradients, MaternKernel, gpytorch.kernels.Matern52KernelGrad):
     """`GradientKernel(MaternKernel(2.5, ...))`. A drop-in for GPyTorch's, which also ignores `nu`."""
 
@@ -139,8 +141,6 @@ class Matern52KernelGrad(_WithGradients, MaternKernel, gpytorch.kernels.Matern52
         super().__init__(2.5, **options)
 
 
+@drop_in
 class PolynomialKernelGrad(_WithGradients, PolynomialKernel, gpytorch.kernels.PolynomialKernelGrad):
     """`GradientKernel(PolynomialKernel(...))`. A drop-in for GPyTorch's."""
-
-
-stand_in(RBFKernelGrad, Matern52KernelGrad, PolynomialKernelGrad)

@@ -20,8 +20,9 @@ from ..solvers import streaming
 from ..solvers.accuracy import indefinite, require_finite
 from ..solvers.covariance import widened
 from .base import Kernel
-from .composite import as_ours, child_operator, stand_in, validity, widened_for
+from .children import child_operator, validity, widened_for
 from .lazy import result_dtype
+from .namesakes import as_ours, drop_in
 
 _JITTERS = (1e-13, 1e-11, 1e-9, 1e-7, 1e-5)
 """Shares of each inducing point's variance. The first is always added, so that the loss is smooth as points merge.
@@ -63,6 +64,7 @@ class _TraceTerm(AddedLossTerm):
         return ((explained - (self.variances / noise).sum(-1)) / 2).to(induced.dtype).to(given.device)
 
 
+@drop_in
 class InducingPointKernel(Kernel, gpytorch.kernels.InducingPointKernel):
     """K_xz K_zz⁻¹ K_zy, for M learnable `inducing_points` z: SGPR. A drop-in for GPyTorch's.
 
@@ -98,8 +100,7 @@ class InducingPointKernel(Kernel, gpytorch.kernels.InducingPointKernel):
         return False
 
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
-        if last_dim_is_batch:
-            raise ValueError("InducingPointKernel does not accept last_dim_is_batch.")
+        self.refuse_batch_of_dims(last_dim_is_batch)
         self.check_inputs(x1, x2)
         if x1.shape[-1] != self.inducing_points.shape[-1]:
             raise ValueError(
@@ -136,6 +137,3 @@ class InducingPointKernel(Kernel, gpytorch.kernels.InducingPointKernel):
 
     def settings_repr(self) -> dict[str, Any]:
         return {"inducing_points": tuple(self.inducing_points.shape)}
-
-
-stand_in(InducingPointKernel)

@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 
 from ..formula.graph import Expr
 from ..hardware import has_float64
-from .base import FormulaKernel
+from .declared import FormulaKernel
 from .hyperparameters import Hyperparameter, Value
 from .pair import Pair
 from .radial import RBFKernel

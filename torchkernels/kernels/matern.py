@@ -13,6 +13,7 @@ from ..private import as_constants
 from .constraints import UpTo
 from .declared import largest_exponent
 from .hyperparameters import Default, Hyperparameter, Value
+from .namesakes import drop_in
 from .pair import Pair
 from .radial import MonotoneKernel
 
@@ -59,6 +60,7 @@ class _Order(Hyperparameter):
             vars(kernel)["nu"] = float(value)
 
 
+@drop_in
 class MaternKernel(MonotoneKernel, gpytorch.kernels.MaternKernel):
     """2^(1−ν)/Γ(ν) · z^ν K_ν(z), with z = √(2ν)·r. A drop-in for GPyTorch's, for any order.
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ..formula.graph import Expr, node
 from ..formula.terms import DIFFERENCE
-from .base import FormulaKernel
 from .constraints import Unconstrained
+from .declared import FormulaKernel
 from .hyperparameters import Default, Hyperparameter, Value
+from .namesakes import drop_in
 from .pair import Pair, squared_sines
 from .radial import RBFKernel
 
@@ -25,6 +26,7 @@ _MORLET_RATE = 1.75
 _MAX_MORLET_TERMS = 24  # Each axis is a term of its own, and compilation grows with their number.
 
 
+@drop_in
 class PeriodicKernel(FormulaKernel, gpytorch.kernels.PeriodicKernel):
     """exp(−2 Σᵢ sin²(πτᵢ/pᵢ)/ℓᵢ), with τ = x − y. The lengthscale is not squared. A drop-in for GPyTorch's."""
 
@@ -58,6 +60,7 @@ class _SharedByAxes(Hyperparameter):
         return 1, 1
 
 
+@drop_in
 class CosineKernel(FormulaKernel, gpytorch.kernels.CosineKernel):
     """cos(π‖x − y‖/p), whose period is 2p. A covariance in one dimension only. A drop-in for GPyTorch's."""
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from .constraints import UpTo
 from .declared import DistanceKernel, largest_exponent
 from .hyperparameters import Default, Hyperparameter, Value
+from .namesakes import drop_in
 
 
 def exponent_flaw(exponent: float, norm: float, num_dims: int) -> str | None:
@@ -49,6 +50,7 @@ class ExponentKernel(MonotoneKernel):
         return getattr(self, self.exponent_name).max().item()
 
 
+@drop_in
 class RBFKernel(MonotoneKernel, gpytorch.kernels.RBFKernel):
     """The Gaussian kernel, exp(−r²/2). A drop-in for GPyTorch's."""
 
@@ -83,6 +85,7 @@ class RBFKernel(MonotoneKernel, gpytorch.kernels.RBFKernel):
         return torch.exp(-(r**2) / 2)
 
 
+@drop_in
 class RQKernel(MonotoneKernel, gpytorch.kernels.RQKernel):
     """The rational quadratic kernel, (1 + r²/2α)^−α, with α > 0. A drop-in for GPyTorch's."""
 

@@ -11,9 +11,10 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..formula.graph import Expr, add, multiply, node
-from .base import FormulaKernel
-from .dot_product import positive_integer
+from .base import positive_integer
+from .declared import FormulaKernel
 from .hyperparameters import Hyperparameter
+from .namesakes import drop_in
 from .pair import Pair
 
 
@@ -27,6 +28,7 @@ class _PerComponent(Hyperparameter):
         return value.squeeze(-2).mT if self.per_axis else value.unsqueeze(-2)
 
 
+@drop_in
 class SpectralMixtureKernel(FormulaKernel, gpytorch.kernels.SpectralMixtureKernel):
     """Πᵢ Σ_q w_q · exp(−2π²τᵢ²s_qᵢ²) · cos(2πτᵢμ_qᵢ), with τ = x − y. A drop-in for GPyTorch's.
 

@@ -12,8 +12,8 @@ from ..operators.exact import ExactOperator
 from ..operators.hosted import to_host
 from ..operators.kernel import KernelOperator
 from ..private import is_symbolic
-from .base import Kernel
-from .composite import child_operator, takes_float64, validity
+from .base import Kernel, distinct
+from .children import child_operator, takes_float64, validity
 from .lazy import result_dtype
 
 
@@ -57,10 +57,9 @@ class SphericalKernel(Kernel):
             raise ValueError(f"SphericalKernel takes longitude and latitude, not {x1.shape[-1]} dimensions.")
 
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
-        if last_dim_is_batch:
-            raise ValueError("SphericalKernel does not accept last_dim_is_batch.")
+        self.refuse_batch_of_dims(last_dim_is_batch)
         self.check_inputs(x1, x2)
-        places = [self.radius * _on_unit_sphere(to_host(x)) for x in ([x1] if x1 is x2 else [x1, x2])]
+        places = [self.radius * _on_unit_sphere(to_host(x)) for x in distinct(x1, x2)]
         dtype = result_dtype(x1, x2, self.parameters())
 
         def evaluated(dtype: torch.dtype) -> ExactOperator:

@@ -13,12 +13,11 @@ from typing import Any
 import gpytorch
 import numpy as np
 import torch
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import prediction_strategy as kernels_strategy
 from torch import Tensor
 
 from ..private import as_constants, is_symbolic, is_wrapped
-from .strategy import ExactPredictionStrategy, prediction_strategy, tracks_training_data
+from .strategy import ExactPredictionStrategy, brings_strategy, prediction_strategy, tracks_training_data
 
 _PLAIN = {bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device}
 # What every module has besides its parameters and buffers.
@@ -114,35 +113,3 @@ def _strategy(model: Any, earlier: Any, arguments: dict[str, Any]) -> Any:
     if isinstance(earlier, ExactPredictionStrategy) and isinstance(strategy, ExactPredictionStrategy):
         strategy.observations = earlier.observations
     return strategy
-
-
-def brings_strategy(covariance: Any) -> bool:
-    """Whether its kernel is an approximation with algebra of its own, as SGPR is, or has a user's strategy."""
-    if not isinstance(covariance, LazyEvaluatedKernelTensor):
-        return False
-    kernel = covariance.kernel
-    while type(kernel) is gpytorch.kernels.ScaleKernel:
-        kernel = kernel.base_kernel
-    owner = type(kernel).prediction_strategy.__module__.partition(".")[0]
-    return isinstance(kernel, gpytorch.kernels.InducingPointKernel) or owner not in ("gpytorch", "torchkernels")
-
-
-@contextmanager
-def one_grid(model: Any, modules: list[torch.nn.Module], inputs: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    """SKI without `grid_bounds` lays a new grid over every block. This keeps that of all points for one prediction."""
-    moving = [module for module in modules if vars(module).get("grid_is_dynamic")]
-    if moving:
-        joint = []
-        for seen, new in zip(model.train_inputs, inputs, strict=True):
-            new = new.unsqueeze(-1) if new.dim() == 1 else new
-            batch_shape = torch.broadcast_shapes(seen.shape[:-2], new.shape[:-2])
-            joint.append(torch.cat([x.expand(*batch_shape, -1, -1) for x in (seen, new)], -2))
-        with torch.no_grad():
-            model._get_train_prior_distribution(joint, **arguments).lazy_covariance_matrix.evaluate_kernel()
-    try:
-        for module in moving:
-            vars(module)["grid_is_dynamic"] = False
-        yield
-    finally:
-        for module in moving:
-            vars(module)["grid_is_dynamic"] = True

@@ -1,12 +1,9 @@
 """SGPR's predictions, which need only the test points' covariances with the inducing points."""
 
-from typing import Any
-
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from ..likelihood import adopted
 from ..operators.exact import ExactOperator, NoisyOperator
 from ..operators.inducing import InducedOperator
 from ..solvers.inducing import Inducing
@@ -28,9 +25,3 @@ class InducingStrategy(ExactPredictionStrategy):
         if isinstance(prior, NoisyOperator):
             covariance = covariance + DiagLinearOperator(correction.expand(covariance.shape[:-1]))
         return induced.sides[0] @ posterior.weights, covariance
-
-    def get_fantasy_strategy(
-        self, inputs: Any, targets: Tensor, full_inputs: Any, full_targets: Tensor, full_output: Any, **kwargs: Any
-    ) -> "InducingStrategy":
-        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
-        return InducingStrategy(full_inputs, adopted(full_output), full_targets, likelihood)

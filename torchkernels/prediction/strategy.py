@@ -8,9 +8,10 @@ from contextvars import ContextVar
 from operator import methodcaller
 from typing import Any
 
+import gpytorch
 import torch
-from gpytorch import settings as gpytorch_settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, ZeroLinearOperator
@@ -56,8 +57,19 @@ def prediction_strategy(
     return ExactPredictionStrategy(train_inputs, adopted(train_prior_dist), train_labels, likelihood)
 
 
+def brings_strategy(covariance: Any) -> bool:
+    """Whether its kernel is an approximation with algebra of its own, as SGPR is, or has a user's strategy."""
+    if not isinstance(covariance, LazyEvaluatedKernelTensor):
+        return False
+    kernel = covariance.kernel
+    while type(kernel) is gpytorch.kernels.ScaleKernel:
+        kernel = kernel.base_kernel
+    owner = type(kernel).prediction_strategy.__module__.partition(".")[0]
+    return isinstance(kernel, gpytorch.kernels.InducingPointKernel) or owner not in ("gpytorch", "torchkernels")
+
+
 def tracks_training_data() -> bool:
-    return gpytorch_settings.detach_test_caches.off() and torch.is_grad_enabled()
+    return gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled()
 
 
 def _formed(prior: ExactOperator, cross: ExactOperator) -> tuple[ExactOperator, ExactOperator]:
@@ -82,7 +94,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         return to_host(adopt(self.lik_train_train_covar))
 
     def _current(self) -> Observations:
-        policy = gpytorch_settings.observation_nan_policy.value()
+        policy = gpytorch.settings.observation_nan_policy.value()
         if self.observations is None or policy != self._policy:
             covariance = self._covariance()
             with as_constants(self.train_labels, self.train_prior_dist.loc, *covariance.representation()):
@@ -99,7 +111,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     ) -> tuple[Tensor, LinearOperator]:
         prior = adopt(test_test_covar)
         mean, covariance = hosted(prior.device, self._posterior, test_mean, prior, adopt(test_train_covar))
-        if gpytorch_settings.skip_posterior_variances.on():
+        if gpytorch.settings.skip_posterior_variances.on():
             covariance = ZeroLinearOperator(*prior.shape, dtype=prior.dtype, device=prior.device)
         return mean, covariance
 
@@ -139,7 +151,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         given = Conditioning(
             observations.solver,
             tracked,
-            gpytorch_settings.cg_tolerance.value(),
+            gpytorch.settings.cg_tolerance.value(),
             observations.covariance,
             observations.missing,
             JointPrior(priors[-1], (methodcaller("expanded", batch_shape),)) if priors else None,
@@ -157,4 +169,4 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     ) -> ExactPredictionStrategy:
         """Fantasies at the same points share one covariance, and so one factorisation."""
         likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
-        return prediction_strategy(full_inputs, full_output, full_targets, likelihood)
+        return type(self)(full_inputs, adopted(full_output), full_targets, likelihood)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..backends.blocked import block_elements
-from ..fitting.objective import Objective, require_data, training
 from ..solvers.accuracy import MEAN_TOLERANCE, Goal
 from ..solvers.interface import Solver
 from ..solvers.maps import SPREAD
+from .objective import Objective, require_data, training
 
 _EFFICIENT_COLUMNS = 64
 
