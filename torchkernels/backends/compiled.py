@@ -12,7 +12,7 @@ from .. import settings
 from ..private import is_efficient_zero
 from .blocked import BlockedTiles
 from .elementwise import indices_on
-from .interface import TILE, Cotangent, LowRank, Runs, Stored, Tiles, ceil_div
+from .interface import TILE, Cotangent, Gradient, LowRank, Runs, Stored, Tiles, ceil_div
 
 _warned: set[str] = set()
 
@@ -62,7 +62,7 @@ class CompiledTiles(Tiles):
     def dense(self) -> Tensor:
         return self._or_blocked(self._dense, BlockedTiles.dense)
 
-    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
         return self._or_blocked(self._gradient, BlockedTiles.gradient, self._checked(cotangent), wants_rows)
 
     def tangents(self, rhs: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class CompiledTiles(Tiles):
             return self._transposed_dense().mT.contiguous()
         return self.transposed._transposed_dense()
 
-    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
         if not (wants_rows or self.formula.learnable):
             return torch.zeros_like(self.parameters), None
         by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
@@ -127,6 +127,17 @@ class CompiledTiles(Tiles):
         if self.runs is not None:
             return self.runs, 1
         return _even_runs(self.shape[2], wanted_splits, self.rows.device)
+
+    def loop_arguments(self, wanted_splits: int) -> dict[str, Any]:
+        """What every tile loop reads besides the points, by the names that the generators use."""
+        (_, n, m), (runs, splits) = self.shape, self.schedule(wanted_splits)
+        sizes = {"n": n, "m": m, "splits": splits, "sparse": int(self.runs is not None)}
+        return {"parameters": self.parameters, **runs._asdict(), **sizes}
+
+
+def stored_arguments(cotangent: Stored) -> dict[str, Any]:
+    strides = zip(("batch_stride", "row_stride", "column_stride"), cotangent.matrix.stride(), strict=True)
+    return {"left": cotangent.matrix, **dict(strides)}
 
 
 @lru_cache(maxsize=64)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..formula.terms import Formula
-from . import sharing
-from .interface import Cotangent, Stored, Tiles
+from .interface import Cotangent, Gradient, Stored, Tiles
 from .layouts import arranged
 from .pieces import make_tiles
 
@@ -24,7 +23,7 @@ class Slopes(NamedTuple):
 
 
 def slopes(
-    gradient: Callable[[bool, Cotangent, bool], tuple[Tensor, Tensor | None]],
+    gradient: Callable[[bool, Cotangent, bool], Gradient],
     cotangent: Cotangent,
     symmetric: bool,
     wants_rows: bool,
@@ -100,10 +99,10 @@ class Engine:
         return self.tiles.dense().to(self.dtype)
 
     def matmul(self, rhs: Tensor) -> Tensor:
-        return self._total(self._checked_layout(rhs).matmul(rhs.to(self.tiles.rows.dtype)))
+        return self._layout.matmul(rhs.to(self.tiles.rows.dtype)).to(self.dtype)
 
     def tangents(self, rhs: Tensor) -> Tensor:
-        return self._total(self._checked_layout(rhs).tangents(rhs.to(self.tiles.rows.dtype)))
+        return self._layout.tangents(rhs.to(self.tiles.rows.dtype)).to(self.dtype)
 
     def slopes(self, cotangent: Cotangent, wants_rows: bool, wants_columns: bool) -> Slopes:
         return slopes(
@@ -114,20 +113,6 @@ class Engine:
             wants_columns,
         )
 
-    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
-        if isinstance(cotangent, Stored):
-            return self.tiles.gradient(cotangent, wants_rows)
-        parameter_slopes, point_slopes = self._checked_layout(cotangent.left).gradient(cotangent, wants_rows)
-        parameter_slopes = sharing.total(parameter_slopes, self.group)
-        return parameter_slopes, None if point_slopes is None else sharing.total(point_slopes, self.group)
-
-    def _checked_layout(self, vectors: Tensor) -> Tiles:
-        if self.group is not None:
-            tiles = self.tiles
-            sharing.require_agreement(
-                self.group, parameters=tiles.parameters, x1=tiles.rows, x2=tiles.columns, vectors=vectors
-            )
-        return self._layout
-
-    def _total(self, share: Tensor) -> Tensor:
-        return sharing.total(share.to(self.dtype), self.group)
+    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
+        # A stored cotangent is that of a dense matrix, which is neither approximated nor shared among ranks.
+        return (self.tiles if isinstance(cotangent, Stored) else self._layout).gradient(cotangent, wants_rows)

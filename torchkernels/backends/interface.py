@@ -62,6 +62,8 @@ class Stored(NamedTuple):
 
 
 Cotangent = LowRank | Stored
+Gradient = tuple[Tensor, Tensor | None]
+"""In the parameters and, if asked for, in the rows."""
 
 
 @dataclass(eq=False)
@@ -107,8 +109,8 @@ class Tiles:
     def dense(self) -> Tensor:
         raise NotImplementedError
 
-    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
-        """The gradient of Σ cotangent ∘ K in the parameters and, if asked for, in the rows."""
+    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
+        """Of Σ cotangent ∘ K."""
         raise NotImplementedError
 
     def tangents(self, rhs: Tensor) -> Tensor:

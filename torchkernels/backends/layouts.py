@@ -1,7 +1,6 @@
-"""Chooses how products and gradients visit a batch of matrices. Among ranks, a layout gives its shares of the sums."""
+"""Chooses how products and gradients visit a batch of matrices."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,15 +8,21 @@ from torch import Tensor
 
 from ..formula.splitting import Piece, split_by_axes
 from ..formula.terms import Formula
-from . import sharing
 from .far_field.planning import MAX_DENSITY, Planner, is_large, is_very_large
 from .far_field.tiles import PlannedTiles
-from .interface import Cotangent, LowRank, Tiles
-from .pieces import Gradient, Sum, make_tiles
+from .interface import Cotangent, Gradient, LowRank, Tiles
+from .pieces import Sum, make_tiles
+from .ranks import AllRanks, OwnRows
 
 
 def arranged(backend: type[Tiles], group: Any, precision: torch.dtype, tiles: Tiles) -> Tiles:
     """`tiles` visits all pairs. `precision` is the dtype that results will have."""
+    share = _share(backend, group, precision, tiles)
+    return share if group is None else AllRanks(tiles.formula, *_operands(tiles), share=share, group=group)
+
+
+def _share(backend: type[Tiles], group: Any, precision: torch.dtype, tiles: Tiles) -> Tiles:
+    """This rank's, or the whole if there is no `group`."""
 
     def one(*operands: Any) -> Tiles:
         planner = Planner(backend, make_tiles(backend, *operands), precision)
@@ -48,7 +53,7 @@ def _operands(tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _all_pairs(backend: type[Tiles], group: Any, tiles: Tiles) -> Tiles:
-    return tiles if group is None else _OwnRows(tiles.formula, *_operands(tiles), backend=backend, group=group)
+    return tiles if group is None else OwnRows(tiles.formula, *_operands(tiles), backend=backend, group=group)
 
 
 class _ByAxes(Sum):
@@ -80,36 +85,3 @@ class _Members(Tiles):
         found: Any = [member.gradient(LowRank(left, right), wants_rows) for member, left, right in sides]
         parameter_slopes, point_slopes = zip(*found, strict=True)
         return torch.cat(parameter_slopes), torch.cat(point_slopes) if wants_rows else None
-
-
-@dataclass(eq=False)
-class _OwnRows(Tiles):
-    """All pairs in this rank's rows, and zeros in the others."""
-
-    backend: type[Tiles] = field(kw_only=True)
-    group: Any = field(kw_only=True)
-
-    @cached_property
-    def _index(self) -> Tensor:
-        return sharing.own_rows(self.shape[1], self.group, self.rows.device)
-
-    @cached_property
-    def _own(self) -> Tiles:
-        return make_tiles(self.backend, self.formula, self.parameters, self.rows[:, self._index], self.columns)
-
-    def _placed(self, values: Tensor | None, width: int) -> Tensor:
-        placed = self.rows.new_zeros(*self.shape[:2], width)
-        return placed if values is None else placed.index_copy_(1, self._index, values)
-
-    def matmul(self, rhs: Tensor) -> Tensor:
-        return self._placed(self._own.matmul(rhs) if len(self._index) else None, rhs.shape[-1])
-
-    def tangents(self, rhs: Tensor) -> Tensor:
-        return self._placed(self._own.tangents(rhs) if len(self._index) else None, self.formula.num_parameters)
-
-    def gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
-        left, right = cotangent.tensors()
-        parameter_slopes, point_slopes = torch.zeros_like(self.parameters), None
-        if len(self._index):
-            parameter_slopes, point_slopes = self._own.gradient(LowRank(left[:, self._index], right), wants_rows)
-        return parameter_slopes, self._placed(point_slopes, self.formula.num_axes) if wants_rows else None

@@ -14,9 +14,7 @@ from ..formula.terms import Formula
 from .blocked import BlockedTiles
 from .compiled import CompiledTiles
 from .elementwise import indices_on
-from .interface import Cotangent, Runs, Stored, Tiles
-
-Gradient = tuple[Tensor, Tensor | None]
+from .interface import Cotangent, Gradient, Runs, Stored, Tiles
 
 
 def make_tiles(

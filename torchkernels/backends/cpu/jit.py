@@ -14,7 +14,8 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from ..cache import cached
 from ..compiled import CompilerFailure
-from .loops import Variant, emit
+from .loops import emit
+from .variant import CPUVariant
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # ctypes releases the GIL during a call.
 _RUN_TIME_OPTIONS = ("THREAD", "CACHE", "CUDA")
@@ -34,7 +35,7 @@ def register_shape() -> tuple[int, int]:
 
 
 @cache
-def _attempt(variant: Variant) -> Callable[[int], None] | CompilerFailure:
+def _attempt(variant: CPUVariant) -> Callable[[int], None] | CompilerFailure:
     try:
         with global_compiler_lock:
             return _SIGNATURE(_address(str(emit(variant))))
@@ -42,7 +43,7 @@ def _attempt(variant: Variant) -> Callable[[int], None] | CompilerFailure:
         return CompilerFailure.of(failure)
 
 
-def compiled(variant: Variant) -> Callable[[int], None]:
+def compiled(variant: CPUVariant) -> Callable[[int], None]:
     found = _attempt(variant)
     if isinstance(found, CompilerFailure):
         raise CompilerFailure(*found.args)

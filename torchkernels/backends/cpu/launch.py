@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ... import memory
-from ..compiled import CompiledTiles
-from ..interface import TILE, Cotangent, LowRank, Runs, ceil_div
+from ..compiled import CompiledTiles, stored_arguments
+from ..interface import TILE, Cotangent, Gradient, LowRank, Runs, ceil_div
+from ..variant import Task
 from .jit import compiled, register_shape
-from .loops import Team, Variant
 from .threads import run_together
+from .variant import CPUVariant, Team
 
 # Work is counted in pairs times (axes + right-hand columns + the profile's cost).
 _PROFILE_COST = 16
@@ -32,7 +33,7 @@ class NumbaTiles(CompiledTiles):
     def _product(self, rhs: Tensor) -> Tensor:
         return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
 
-    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> tuple[Tensor, Tensor | None]:
+    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
         batch, n, _ = self.shape
         plain = wants_rows or self.runs is not None or not isinstance(cotangent, LowRank) or self.transposed is not self
         if plain or n < 4 * TILE or batch * n * n * (self.formula.num_axes + _PROFILE_COST) < _MIN_HALVED_WORK:
@@ -53,10 +54,8 @@ class NumbaTiles(CompiledTiles):
             left, right = (factor.contiguous() for factor in cotangent)
             arguments = {"left": left, "right": right, "width": left.shape[-1]}
         else:
-            matrix = cotangent.matrix
             variant = self._variant("stored_gradient", wants_rows)
-            arguments = dict(zip(("batch_stride", "row_stride", "column_stride"), matrix.stride(), strict=True))
-            arguments |= {"left": matrix, "symmetrised": int(cotangent.symmetrised)}
+            arguments = stored_arguments(cotangent) | {"symmetrised": int(cotangent.symmetrised)}
         return self._row_sums(variant, variant.num_sums, **arguments)
 
     def _transposed_dense(self) -> Tensor:
@@ -65,14 +64,14 @@ class NumbaTiles(CompiledTiles):
         self._run(self._variant("dense"), ceil_div(m, _DENSE_COLUMNS), out=out)
         return out
 
-    def _variant(self, task: Any, wants_rows: bool = False) -> Variant:
+    def _variant(self, task: Task, wants_rows: bool = False) -> CPUVariant:
         dtype, n = self.rows.dtype, self.shape[1]
         register_bytes, registers = register_shape()
         register_lanes = register_bytes // dtype.itemsize
         lanes = 4 if n <= 4 else register_lanes if n <= 32 else register_lanes * registers
-        return Variant(self.formula, task, wants_rows, dtype, lanes, register_lanes)
+        return CPUVariant(self.formula, task, dtype, wants_rows, lanes=lanes, register_lanes=register_lanes)
 
-    def _row_sums(self, variant: Variant, count: int, **arguments: Any) -> Tensor:
+    def _row_sums(self, variant: CPUVariant, count: int, **arguments: Any) -> Tensor:
         batch, n, m = self.shape
         # Independent of the number of threads, so that results are too.
         wanted = max(1, min(_MIN_ITEMS // (batch * ceil_div(n, variant.lanes)), m // (32 * TILE)))
@@ -81,16 +80,14 @@ class NumbaTiles(CompiledTiles):
         self._run(variant, wanted, out=out, **arguments)
         return out.sum(1) if splits > 1 else out.squeeze(1)
 
-    def _run(self, variant: Variant, wanted_splits: int, **given: Any) -> None:
+    def _run(self, variant: CPUVariant, wanted_splits: int, **given: Any) -> None:
         batch, n, m = self.shape
-        runs, splits = self.schedule(wanted_splits)
-        given |= {name: getattr(self, name) for name in ("parameters", "rows", "columns")}
-        given |= runs._asdict() | {"n": n, "m": m, "splits": splits, "sparse": int(self.runs is not None)}
+        given |= self.loop_arguments(wanted_splits) | {"rows": self.rows, "columns": self.columns}
         values = [given[name] for name in variant.arguments]
         arguments = np.array([value.data_ptr() if torch.is_tensor(value) else value for value in values], np.int64)
         function, width = compiled(variant), given.get("width", 0)
 
-        items = batch * splits * ceil_div(n, variant.lanes)
+        items = batch * given["splits"] * ceil_div(n, variant.lanes)
         visited = int(m * self.density)
         work = batch * max(n, _ROW_COST) * (visited + _ROW_COST) * (self.formula.num_axes + width + _PROFILE_COST)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD, items))

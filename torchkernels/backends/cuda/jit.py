@@ -12,14 +12,15 @@ from ...hardware import GPU
 from ..compiled import CompilerFailure
 from . import device
 from .cache import with_working_cache
-from .source import Variant, signature, write
+from .source import signature, write
+from .variant import GPUVariant
 
 _REGISTERS = 255  # The most that a thread can have.
-_failures: dict[tuple[GPU, Variant], CompilerFailure] = {}
+_failures: dict[tuple[GPU, GPUVariant], CompilerFailure] = {}
 
 
 @cache
-def kernel(variant: Variant) -> Any:
+def kernel(variant: GPUVariant) -> Any:
     source = write(variant)
     try:
         return _define(source)
@@ -28,7 +29,7 @@ def kernel(variant: Variant) -> Any:
 
 
 @cache
-def argument_names(variant: Variant) -> list[str]:
+def argument_names(variant: GPUVariant) -> list[str]:
     return signature(write(variant))
 
 
@@ -47,15 +48,16 @@ class DoesNotFit(CompilerFailure):
     """The device has too little shared memory, or too few registers."""
 
 
-def require_viable(gpu: GPU, variant: Variant) -> None:
+def require_viable(gpu: GPU, variant: GPUVariant) -> None:
     """Raises what launching it has raised before."""
     if (failure := _failures.get((gpu, variant))) is not None:
         raise type(failure)(*failure.args)
 
 
-def launch(gpu: GPU, variant: Variant, programs: int, arguments: list[Any], **options: Any) -> None:
+def launch(gpu: GPU, variant: GPUVariant, programs: int, arguments: list[Any]) -> None:
     require_viable(gpu, variant)
-    options |= {"num_warps": variant.shape.warps, "num_stages": variant.shape.stages}
+    shape = variant.shape
+    options = {"num_warps": shape.warps, "num_stages": shape.stages, "enable_fp_fusion": variant.may_fuse_rounding}
     if not (gpu.has_tensor_cores or gpu.is_rocm):
         # Left to itself, the assembler spills a few values to fit one more warp.
         options["maxnreg"] = _REGISTERS

@@ -1,44 +1,36 @@
 """Prepares operands for the Triton tile loops, and runs them by the first plan that works."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import hardware
 from ...formula.slopes import envelopes
-from ...formula.terms import Term
 from .. import ranges
-from ..compiled import CompiledTiles, CompilerFailure, warn_once
+from ..compiled import CompiledTiles, CompilerFailure, stored_arguments, warn_once
 from ..interface import TILE, Cotangent, LowRank, ceil_div
-from ..pairwise import centred
+from ..variant import Task
 from . import operands
 from .jit import DoesNotFit, argument_names, launch, require_viable
-from .operands import Distances, Factors, pad_rows, padded
+from .operands import pad_rows, padded
 from .plans import MIRRORED_SHAPE, Plan, least_shared_memory, plans, tile_shape
-from .source import PADDING, TensorCoreTerm, Variant, moment_width
+from .terms import TermOperands
+from .variant import PADDING, GPUVariant, TensorCoreTerm
 
 MIN_TENSOR_CORE_AXES = 5
 """Under this many axes, tensor cores serve only products with several columns that need no guard."""
 MIN_TENSOR_CORE_WORK = 2**31
 """Under this many pairs times axes, differences take less time than preparing the tensor cores' operands."""
 _MIN_DENSE_TENSOR_CORE_AXES = 17  # With fewer, writing the matrix is the bottleneck.
-_MAX_CANCELLATION = {torch.float32: 100, torch.float64: 1e4}
 MIN_MIRRORED_POINTS = 16384
 _MIN_LOOPED_AXES = 128
 _WARPS_PER_PROCESSOR = 256
 _MAX_SUMMED_TILES = 4096
 _MAX_PARTIAL_SUMS = 2**25
-
-
-class _TermOperands(NamedTuple):
-    factors: Factors
-    distances: Distances | None
-    x: Tensor
-    y: Tensor
-    """The points, in the coordinates in which gradients are summed."""
 
 
 class TritonTiles(CompiledTiles):
@@ -90,7 +82,7 @@ class TritonTiles(CompiledTiles):
         units = torch.linalg.vector_norm(right, 1, 1, dtype=torch.float64) * self._unit_peaks
         mirror = torch.zeros_like(right, dtype=torch.int64)
         shape = MIRRORED_SHAPE if self.formula.num_axes < MIN_TENSOR_CORE_AXES else variant.shape
-        variant = variant._replace(mirrored=True, shape=shape)
+        variant = replace(variant, mirrored=True, shape=shape)
         upper = self._row_sums(variant, (n, 1), right=right, width=1, mirror=mirror, units=units)
         return upper.add_(mirror[:, :n, None] * units[:, None, None])
 
@@ -122,7 +114,7 @@ class TritonTiles(CompiledTiles):
 
         return self._planned(attempt)
 
-    def _row_sums(self, variant: Variant, shape: tuple[int, int], blocks: int = 1, **arguments: Any) -> Tensor:
+    def _row_sums(self, variant: GPUVariant, shape: tuple[int, int], blocks: int = 1, **arguments: Any) -> Tensor:
         splits = self._splits(variant, blocks, _MAX_PARTIAL_SUMS // (self.shape[0] * shape[0] * shape[1]))
         overwritten = variant.task == "matmul" and not variant.looped_width
         out = (self.rows.new_empty if overwritten else self.rows.new_zeros)(
@@ -145,52 +137,19 @@ class TritonTiles(CompiledTiles):
             variant = self._variant(plan, "low_rank_gradient", moments, wants_rows=wants_rows, cotangent_chunks=chunks)
             arguments = {"left": left, "right": right, "units": units, "depth": depth // 16, "used": depth}
         else:
-            task = "symmetrised_gradient" if cotangent.symmetrised else "stored_gradient"
-            variant = self._variant(plan, task, moments, wants_rows=wants_rows)
-            arguments = dict(
-                zip(("batch_stride", "row_stride", "column_stride"), cotangent.matrix.stride(), strict=True)
+            variant = self._variant(
+                plan, "stored_gradient", moments, wants_rows=wants_rows, symmetrised=cotangent.symmetrised
             )
-            arguments["left"] = cotangent.matrix
-        summed = [core for core in variant.on_tensor_cores if core.moments]
-        for core in summed:
-            y = self._operands(core.term).y
-            powers = torch.cat([y, y.square()], -1) if self.formula.terms[core.term].distance else y
-            packed = operands.pack(powers.to(self.rows.dtype), moment_width(core.moments))
-            arguments |= {f"moments{core.term}": packed.blocks, f"largest{core.term}": packed.largest}
+            arguments = stored_arguments(cotangent)
+        summed = {core.term: self._term(core.term) for core in variant.on_tensor_cores if core.moments}
+        for index, term in summed.items():
+            arguments |= {f"moments{index}": term.powers.blocks, f"largest{index}": term.powers.largest}
 
-        sizes = [variant.num_direct_sums, *(1 + core.moments for core in summed)]
-        sums, *all_moments = self._row_sums(variant, (sum(sizes), n), num_sums=sum(sizes), **arguments).mT.split(
-            sizes, -1
-        )
-        for core, term_moments in zip(summed, all_moments, strict=True):
-            if not self._add_moments(sums, self.formula.terms[core.term], self._operands(core.term).x, term_moments):
-                return None
-        return sums
-
-    def _add_moments(self, sums: Tensor, term: Term, x: Tensor, moments: Tensor) -> bool:
-        """Adds a term's gradient, from Σⱼ adjointᵢⱼ · (1, yⱼ, yⱼ²). Says whether enough digits were left."""
-        learnable, weight = self.formula.learnable, self._weight(term)
-        zeroth, first, second = moments[..., :1], moments[..., 1 : 1 + term.size], moments[..., 1 + term.size :]
-        if term.distance:
-            offsets = x * zeroth - first
-            spreads = x * (offsets - first) + second
-            norms = (
-                torch.linalg.vector_norm(part, dim=(1, 2))
-                for part in (x.square() * zeroth.abs() + second.abs(), spreads)
-            )
-            if ((next(norms) > _MAX_CANCELLATION[sums.dtype] * next(norms)) | (weight == 0).any(-1)[:, 0]).any():
-                return False
-            weight_slope, point_slope = 2 / weight * spreads, 2 * weight * offsets
-        else:
-            weight_slope, point_slope = x * first, weight * first
-        if not term.fixed_weight:
-            sums.narrow(-1, learnable.index(term.weight), term.size).add_(weight_slope)
-        if sums.shape[-1] > len(learnable):
-            sums.narrow(-1, len(learnable) + term.axis, term.size).add_(point_slope)
-        return True
-
-    def _weight(self, term: Term) -> Tensor:
-        return self.parameters[:, None, term.weight : term.weight + term.size]
+        sizes = [variant.num_sums, *(1 + term.num_powers for term in summed.values())]
+        found = self._row_sums(variant, (sum(sizes), n), num_sums=sum(sizes), **arguments)
+        sums, *all_moments = found.mT.split(sizes, -1)
+        kept_digits = all(term.add_gradient(sums, own) for term, own in zip(summed.values(), all_moments, strict=True))
+        return sums if kept_digits else None
 
     @cached_property
     def _points(self) -> tuple[Tensor, Tensor]:
@@ -198,26 +157,15 @@ class TritonTiles(CompiledTiles):
         return columns if self.rows is self.columns else pad_rows(self.rows).mT.contiguous(), columns
 
     @cached_property
-    def _operands_by_term(self) -> dict[int, Any]:
+    def _terms(self) -> dict[int, TermOperands]:
         return {}
 
-    def _operands(self, index: int) -> Any:
-        """A `_TermOperands`, or None where its points are not finite."""
-        if index not in self._operands_by_term:
-            term = self.formula.terms[index]
-            y = self.columns.narrow(-1, term.axis, term.size)
-            x = y if self.rows is self.columns else self.rows.narrow(-1, term.axis, term.size)
-            if term.is_dot:
-                self._operands_by_term[index] = _TermOperands(
-                    operands.inner_products(x * self._weight(term), y), None, x, y
-                )
-            else:
-                x, y = centred(x, None if x is y else y, self._weight(term))
-                distances = operands.squared_distances(x, y, self.rows.dtype, self.formula.smooth)
-                self._operands_by_term[index] = distances and _TermOperands(distances.factors, distances, x, y)
-        return self._operands_by_term[index]
+    def _term(self, index: int) -> TermOperands:
+        if index not in self._terms:
+            self._terms[index] = TermOperands(self.formula.terms[index], self)
+        return self._terms[index]
 
-    def _variant(self, plan: Plan, task: Any, moments: bool = False, **options: Any) -> Variant:
+    def _variant(self, plan: Plan, task: Task, moments: bool = False, **options: Any) -> GPUVariant:
         batch, n, m = self.shape
         chosen = []
         summed = {through.term for through in self.formula.gradient.passing(options["wants_rows"])} if moments else ()
@@ -227,53 +175,36 @@ class TritonTiles(CompiledTiles):
         for index, term in enumerate(self.formula.terms if plan.terms_on_tensor_cores else ()):
             wide = term.size >= fewest_axes
             worthwhile = (wide or (plain and term.size > 1)) and batch * n * m * term.size >= MIN_TENSOR_CORE_WORK
-            found = self._operands(index) if worthwhile and (term.is_euclidean or term.is_dot) else None
-            if found is None:
+            found = self._term(index) if worthwhile and (term.is_euclidean or term.is_dot) else None
+            if not (found and found.factors):
                 continue
-            guarded = term.distance and (found.distances.needs_cuts or not relaxed)
+            guarded = found.distances is not None and (found.distances.needs_cuts or not relaxed)
             if wide or not guarded:
-                columns = (term in summed) * term.size * (1 + term.distance)
+                columns = (term in summed) * found.num_powers
                 chosen.append(
                     TensorCoreTerm(index, found.factors.chunks, found.factors.left.shape[-1], guarded, columns)
                 )
-        variant = Variant(self.formula, task, self.rows.dtype, MIRRORED_SHAPE, tuple(chosen), **options)
-        variant = variant._replace(shape=tile_shape(plan, variant, n, self.runs is not None))
+        variant = GPUVariant(
+            self.formula, task, self.rows.dtype, shape=MIRRORED_SHAPE, on_tensor_cores=tuple(chosen), **options
+        )
+        variant = replace(variant, shape=tile_shape(plan, variant, n, self.runs is not None))
         if least_shared_memory(variant) > self._gpu.shared_memory:
             raise DoesNotFit("its operands exceed the shared memory")
         require_viable(self._gpu, variant)
         return variant
 
-    def _splits(self, variant: Variant, blocks: int, affordable: int) -> int:
+    def _splits(self, variant: GPUVariant, blocks: int, affordable: int) -> int:
         batch, n, m = self.shape
         warps = batch * blocks * ceil_div(n, variant.shape.rows) * variant.shape.warps
         wanted = ceil_div(_WARPS_PER_PROCESSOR * self._gpu.processors, warps)
         # Long sums are split as well, which limits their rounding.
         return max(ceil_div(m, _MAX_SUMMED_TILES * variant.shape.columns), min(wanted, m // (2 * TILE), affordable))
 
-    def _run(self, variant: Variant, wanted_splits: int, blocks: int = 1, **given: Any) -> None:
+    def _run(self, variant: GPUVariant, wanted_splits: int, blocks: int = 1, **given: Any) -> None:
         batch, n, m = self.shape
-        runs, splits = self.schedule(wanted_splits)
-        given |= runs._asdict() | dict(zip(("rows", "columns"), self._points, strict=True))
-        given |= {
-            "parameters": self.parameters,
-            "n": n,
-            "m": m,
-            "n_padding": padded(n) // PADDING,
-            "m_padding": padded(m) // PADDING,
-            "splits": splits,
-            "sparse": int(self.runs is not None),
-        }
-        for index in (core.term for core in variant.on_tensor_cores):
-            factors, distances, *_ = self._operands(index)
-            given |= {f"{name}{index}": value for name, value in factors._asdict().items()}
-            if distances:
-                given[f"cuts{index}"] = distances.cuts
-        arguments = [given[name] for name in argument_names(variant)]
-        fused = not variant.task.endswith("gradient") or self.formula.gradient.may_fuse_rounding
-        launch(
-            self._gpu,
-            variant,
-            batch * splits * blocks * ceil_div(n, variant.shape.rows),
-            arguments,
-            enable_fp_fusion=fused,
-        )
+        given |= self.loop_arguments(wanted_splits) | dict(zip(("rows", "columns"), self._points, strict=True))
+        given |= {"n_padding": padded(n) // PADDING, "m_padding": padded(m) // PADDING}
+        for core in variant.on_tensor_cores:
+            given |= {f"{name}{core.term}": value for name, value in self._term(core.term).arguments.items()}
+        programs = batch * given["splits"] * blocks * ceil_div(n, variant.shape.rows)
+        launch(self._gpu, variant, programs, [given[name] for name in argument_names(variant)])

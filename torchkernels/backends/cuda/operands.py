@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ..interface import ceil_div
 from . import conversions
 from .jit import run
-from .source import LOOP_CHUNK, PADDING
+from .variant import LOOP_CHUNK, PADDING
 
 _MAX_UNROLLED = 192
 _GRID = 2000  # float16 holds integers to 2048, and float32 the squared distances between such points.

@@ -8,7 +8,7 @@ import torch
 from ...formula.terms import Formula
 from ...hardware import GPU
 from ..interface import TILE
-from .source import LOOP_CHUNK, MAX_UNROLLED_AXES, Shape, Variant, moment_width
+from .variant import LOOP_CHUNK, MAX_UNROLLED_AXES, GPUVariant, Shape, moment_width
 
 _WARP = 32
 _PLAIN_TILES = ((4, 8), (4, 4), (2, 8), (2, 4), (1, 4), (1, 2), (1, 1))  # The rows of a thread, and the columns.
@@ -60,7 +60,7 @@ def _is_heavy(formula: Formula) -> bool:
     return len(formula.terms) > 2 or formula.has_tables
 
 
-def tile_shape(plan: Plan, variant: Variant, n: int, sparse: bool) -> Shape:
+def tile_shape(plan: Plan, variant: GPUVariant, n: int, sparse: bool) -> Shape:
     if not plan.uses_dot:
         return _plain_shape(variant, TILE if sparse else n)
     tuned = _tuned_shape(variant, n, sparse)
@@ -69,7 +69,7 @@ def tile_shape(plan: Plan, variant: Variant, n: int, sparse: bool) -> Shape:
     return Shape(rows, min(tuned.columns, plan.max_columns), warps, min(tuned.stages, plan.max_stages), tuned.rows_last)
 
 
-def _tuned_shape(variant: Variant, n: int, sparse: bool) -> Shape:
+def _tuned_shape(variant: GPUVariant, n: int, sparse: bool) -> Shape:
     """As timed on an H100."""
     task, width, depth = variant.task, variant.width, sum(term.depth for term in variant.on_tensor_cores)
     narrow = variant.dtype == torch.float64 or _is_heavy(variant.formula)
@@ -85,7 +85,7 @@ def _tuned_shape(variant: Variant, n: int, sparse: bool) -> Shape:
     return Shape(TILE if sparse or narrow or n <= TILE else 128, 8, 1, rows_last=True)
 
 
-def _plain_shape(variant: Variant, most_rows: int) -> Shape:
+def _plain_shape(variant: GPUVariant, most_rows: int) -> Shape:
     """One warp, with the largest tile that its registers hold."""
     shapes = [
         Shape(_WARP * rows, columns, 1, 2, rows_last=True, unrolled=unrolled)
@@ -96,11 +96,11 @@ def _plain_shape(variant: Variant, most_rows: int) -> Shape:
     return next((shape for shape in shapes if _registers(variant, shape) <= _PLAIN_REGISTERS), shapes[-1])
 
 
-def _registers(variant: Variant, shape: Shape) -> int:
+def _registers(variant: GPUVariant, shape: Shape) -> int:
     """What a thread holds, apart from the formula's intermediate values."""
-    formula, passes = variant.formula, 1 + variant.task.endswith("gradient")
+    formula, passes = variant.formula, 1 + variant.is_gradient
     axes = sum(term.size for term in formula.terms if term.size <= MAX_UNROLLED_AXES) * shape.unrolled
-    terms = formula.gradient.terms if passes > 1 else formula.terms
+    terms = variant.terms
     # A gradient also keeps many of the axes' differences, and in float64 the terms of several polynomials.
     lines = (len(terms) + 1 + _TABLE_LINES * formula.has_tables) * passes
     lines += (passes - 1) * (axes // 2 + len(terms) * (variant.dtype == torch.float64))
@@ -110,7 +110,7 @@ def _registers(variant: Variant, shape: Shape) -> int:
     return words * (shape.rows // _WARP * per_row + shared + axes) + 2 * (axes + variant.width)
 
 
-def least_shared_memory(variant: Variant) -> int:
+def least_shared_memory(variant: GPUVariant) -> int:
     """The operands of one tile's products. A plan that cannot hold even these is not worth compiling."""
     shape, size = variant.shape, 2 if variant.dtype == torch.float32 else 8
     if shape.rows_last:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ...formula import slopes
 from .. import sharing
-from ..interface import TILE, Cotangent, LowRank, Tiles
-from ..pieces import Gradient, make_tiles
-from .planning import Plan, Planner
+from ..interface import TILE, Cotangent, Gradient, LowRank, Tiles
+from ..pieces import make_tiles
+from .plan import Plan
+from .planning import Planner
 
 
 @dataclass(eq=False)
