@@ -38,6 +38,7 @@ nav:
   - large-data.md
   - platforms.md
   - performance.md
+  - benchmarks.md
   - architecture.md
   - api.md
   - changelog.md

@@ -4,134 +4,165 @@ Example: python scripts/benchmark.py configs/benchmark_cpu.toml --out docs/recor
 """
 
 import argparse
-import json
+import datetime
+import gc
+import os
 import platform
 import re
 import sys
+import tempfile
+import time
+import traceback
 import warnings
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import gpytorch
-import psutil
 import torch
-from benchmarking import matrices, models
+from benchmarking import jobs, matrices
 from benchmarking.cells import OURS, Cell, read_cells
-from benchmarking.fresh import in_fresh_processes
-from benchmarking.measure import Job, first_call, timings, warm_up
+from benchmarking.fresh import in_fresh_processes, new_processes
+from benchmarking.measure import Job, first_call, timed, timings
+from benchmarking.problem import Problem
+from benchmarking.records import Record, Result, answer, describe, number, read_records, write_records
+
+from torchkernels.memory import host_memory
+
+KEOPS_REHEARSAL = 1001  # Its code serves any size, but GPyTorch leaves it out up to 800 points.
+PEERS = ("pykeops", "botorch", "scikit-learn", "gpboost", "celerite2")
 
 
-def describe(device: torch.device) -> dict[str, Any]:
+def machine(device: torch.device) -> dict[str, Any]:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     name = torch.cuda.get_device_name() if device.type == "cuda" else processor[1] if processor else platform.machine()
-    packages = ["torch", "gpytorch", "linear_operator", "triton" if device.type == "cuda" else "numba", "pykeops"]
-    versions = {package: __import__(package).__version__ for package in packages}
+    packages = ["torch", "gpytorch", "linear_operator", "triton" if device.type == "cuda" else "numba", *PEERS]
+    versions = {package: found.version for package in packages for found in metadata.distributions(name=package)}
     return {"device": name, "threads": torch.get_num_threads(), "python": platform.python_version(), **versions}
 
 
-def start(cell: Cell, library: str, device: torch.device, data: Path) -> tuple[Job, dict[str, Any]] | str:
-    """A library's job with the record of its first call, or why it has none. A twin of ours compiles beforehand."""
-    memory = torch.cuda.mem_get_info()[1] if device.type == "cuda" else psutil.virtual_memory().total * 0.8
-    on_matrix = cell.work in ("product", "dense", "diagonal")
-    if (
-        matrices.too_large(cell, library, memory)
-        if on_matrix
-        else models.too_large(cell, library, memory, device, data)
-    ):
-        return "out of memory"
+class Workload:
+    """Makes each library's job for a cell."""
 
-    def make() -> Any:
+    def __init__(self, cell: Cell, options: argparse.Namespace) -> None:
+        self.cell, self.options, self.device = cell, options, options.device
+        self.problem = Problem(cell, options.data, self.device) if cell.on_model else None
+
+    def job(self, library: str) -> Job | None:
         torch.manual_seed(0)
-        return (
-            matrices.matrix_job(cell, library, device) if on_matrix else models.model_job(cell, library, device, data)
-        )
+        if self.problem:
+            return jobs.model_job(self.problem, library)
+        return matrices.matrix_job(self.cell, library, self.device)
 
-    try:
-        cold = warm_up(make(), device) if library == OURS else None
-        if (job := make()) is None:
-            return "no such kernel"
-        record = first_call(job, device)
-        if cold is not None:
-            record |= {"first_ms": record["ms"], "compile_ms": max(0, cold - record["ms"])}
-    except RuntimeError as failure:
+    def too_large(self, library: str) -> bool:
+        memory = torch.cuda.mem_get_info()[1] if self.device.type == "cuda" else 0.8 * host_memory()[0]
+        if self.problem:
+            return jobs.too_large(self.problem, library, memory)
+        return matrices.too_large(self.cell, library, memory)
+
+    def rehearse(self, library: str, points: int) -> float:
+        """The milliseconds of a job that compiles and is thrown away: on `points` points, or on all if that is 0."""
+        cell, twin = self.cell, self
+        if points:
+            smaller = {"n": min(cell.n or points, points), "m": min(cell.m, points), "fitted": False}
+            twin = Workload(cell.model_copy(update=smaller), self.options)
+        return 1e3 * timed(job, self.device)[0] if (job := twin.job(library)) else 0
+
+    def start(self, library: str) -> tuple[Job | None, Result]:
+        """A library's job, and the result of its first call after compiling."""
+        if self.too_large(library):
+            return None, "out of memory"
+        if library == "keops":
+            self.rehearse(library, KEOPS_REHEARSAL)
+        cold = self.rehearse(library, self.cell.rehearsal) if library == OURS else 0
+        if (job := self.job(library)) is None:
+            return None, "no such kernel"
+        result = first_call(job, self.device)
         if library == OURS:
-            raise
-        return "out of memory" if isinstance(failure, torch.OutOfMemoryError) else f"failed: {failure!s:.80}"
-    return job, record | {"accurate": (matrices if on_matrix else models).within_contract(cell, record)}
+            result["first_ms"] = result["ms"]
+            result["accurate"] = (jobs if self.problem else matrices).within_contract(self.cell, result)
+            if not self.cell.rehearsal:
+                result["compile_ms"] = max(0, cold - result["ms"])
+        return job, result
 
 
-def run(cell: Cell, device: torch.device, options: argparse.Namespace) -> dict[str, Any]:
-    if cell.work in ("startup", "footprint", "ranks"):
-        return in_fresh_processes(cell, device)
-    started = {library: start(cell, library, device, options.data) for library in (OURS, *cell.peers)}
-    results = {library: entry if isinstance(entry, str) else entry[1] for library, entry in started.items()}
-    jobs = {
-        library: entry[0]
-        for library, entry in started.items()
-        if not isinstance(entry, str) and (library == OURS or entry[1]["ms"] < 1e3 * options.patience)
-    }
-    for library, times in timings(jobs, device, options.seconds).items():
+def run(cell: Cell, options: argparse.Namespace) -> dict[str, Result]:
+    if cell.work in ("startup", "ranks"):
+        return in_fresh_processes(cell, options.device)
+    warnings.simplefilter("ignore")
+    workload, results, repeated = Workload(cell, options), {}, {}
+    for library in (OURS, *cell.peers):
+        try:
+            job, results[library] = workload.start(library)
+        except (RuntimeError, ImportError) as failure:
+            if library == OURS:
+                raise
+            job, full = None, isinstance(failure, torch.OutOfMemoryError)
+            results[library] = "out of memory" if full else f"failed: {failure!s:.80}"
+        if job and results[library]["ms"] < 1e3 * options.patience:
+            repeated[library] = job
+    for library, times in timings(repeated, options.device, options.seconds).items():
         results[library] |= times
     return results
 
 
-def summary(cell: dict[str, Any], results: dict[str, Any]) -> str:
-    parts = [
-        " ".join(
-            str(value) if name in ("group", "work", "kernel", "model", "data") else f"{name}={value}"
-            for name, value in cell.items()
-        )
-    ]
-    for library, record in results.items():
-        if isinstance(record, str):
-            parts.append(f"{library}: {record}")
+def summary(record: Record) -> str:
+    parts = [f"{record.cell.group}: {describe(record.cell)}"]
+    for library, result in record.results.items():
+        if isinstance(result, str):
+            parts.append(f"{library} {result}")
             continue
-        errors = "/".join(f"{value:.0e}" for name, value in record.items() if name.endswith("error"))
-        flag = "" if record.get("accurate", True) or library != OURS else " INACCURATE"
-        memory = f" {record['peak_mib']:.1f} MiB" if "peak_mib" in record else ""
-        compiling = f" (compiling {record['compile_ms'] / 1e3:.2f} s)" if "compile_ms" in record else ""
-        parts.append(f"{library} {record['ms']:.3g} ms{compiling}{memory} {errors}{flag}".rstrip())
-    peers = [
-        record["ms"]
-        for library, record in results.items()
-        if library in ("stock", "keops") and isinstance(record, dict)
+        memory = f", {number(result['peak_mib'])} MiB" if "peak_mib" in result else ""
+        compiling = f", compiling {result['compile_ms'] / 1e3:.1f} s" if "compile_ms" in result else ""
+        parts.append(f"{library} {number(result['ms'])} ms{memory}{compiling} ({answer(result)})")
+    return " | ".join(parts + [f"{record.ratio or 0:.2f}x"] * bool(record.ratio) + ["WRONG"] * record.failed)
+
+
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--groups", nargs="+", help="the groups to run; by default, all that are not `on_request`")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of the NAME.csv.gz data sets")
+    parser.add_argument("--seconds", type=float, default=0.25, help="the time to spend on each library's repeats")
+    parser.add_argument("--patience", type=float, default=2, help="a call of this many seconds is not repeated")
+    parser.add_argument("--out", type=Path, help="the JSON file of this config's records, updated after each cell")
+    options = parser.parse_args(arguments)
+    options.cells = read_cells(options.config)
+    if unknown := set(options.groups or ()) - {cell.group for cell in options.cells}:
+        parser.error(f"{options.config} has no group {', '.join(sorted(unknown))}")
+    return options
+
+
+def run_all(options: argparse.Namespace) -> list[Record]:
+    """The records of the cells that failed."""
+    cells = [
+        cell for cell in options.cells if (cell.group in options.groups if options.groups else not cell.on_request)
     ]
-    return " | ".join(parts + ([f"{min(peers) / results[OURS]['ms']:.2f}x"] if peers else []))
+    records = read_records(options.out, options.cells)[1] if options.out else {}
+    described, day, began = machine(options.device), datetime.date.today().isoformat(), time.monotonic()
+    with new_processes() as apart:
+        for cell in cells:
+            try:
+                # Importing BoTorch changes GPyTorch's settings for good.
+                with_botorch = cell.work == "acquisition" or "botorch" in cell.peers
+                results = apart.submit(run, cell, options).result() if with_botorch else run(cell, options)
+            except Exception as failure:
+                traceback.print_exc()
+                results = {OURS: f"failed: {failure!s:.80}"}
+            records[cell] = Record(cell, results, day)
+            print(f"{time.monotonic() - began:4.0f} s  {summary(records[cell])}", flush=True)
+            if options.out:
+                write_records(options.out, described, list(records.values()))
+    return [records[cell] for cell in cells if records[cell].failed]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--groups", default="", help="a regular expression for the groups to run")
-    parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of NAME.csv.gz regression sets")
-    parser.add_argument("--seconds", type=float, default=0.3, help="the time to spend on repeats of each measurement")
-    parser.add_argument(
-        "--out", type=Path, help="a JSON file of records, in which the groups that are run are replaced"
-    )
-    parser.add_argument(
-        "--patience", type=float, default=60, help="a peer whose first call takes this many seconds is not repeated"
-    )
-    options = parser.parse_args()
-    warnings.simplefilter("ignore", gpytorch.utils.warnings.NumericalWarning)
-
-    device = torch.device(options.device)
-    cells = [cell for cell in read_cells(options.config) if re.search(options.groups, cell.group)]
-    earlier = json.loads(options.out.read_text())["records"] if options.out and options.out.exists() else []
-    records = [record for record in earlier if record["cell"]["group"] not in {cell.group for cell in cells}]
-    accurate = True
-    for cell in cells:
-        results = run(cell, device, options)
-        records.append({"cell": cell.model_dump(exclude_defaults=True, exclude={"peers"}), "results": results})
-        accurate &= results[OURS].get("accurate", True)
-        print(summary(records[-1]["cell"], results), flush=True)
-        if options.out:
-            lines = ",\n".join(
-                json.dumps(json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.4g}")))
-                for record in records
-            )
-            options.out.write_text(f'{{"machine": {json.dumps(describe(device))},\n"records": [\n{lines}\n]}}\n')
-    sys.exit(0 if accurate else "Some cells broke the accuracy contract.")
+    options = parse_options(None)
+    gc.freeze()  # Each measurement starts with a collection, which need not go through all that was imported.
+    with tempfile.TemporaryDirectory() as cache:  # It starts empty, so that compiling is seen.
+        os.environ.update(TORCHKERNELS_CACHE=cache, TRITON_CACHE_DIR=cache)
+        failed = run_all(options)
+    sys.exit("\n".join(["These cells failed:", *map(summary, failed)]) if failed else 0)
 
 
 if __name__ == "__main__":

@@ -1,217 +1,217 @@
-"""Redraws the tables in docs/, and docs/images/speed.png, from the benchmark's records in docs/records/.
+"""Redraws the tables in the README and docs/, and docs/images/speed.png, from the records in docs/records/.
 
-A table stands between `<!-- name argument -->` and `<!-- end -->`, where `name` is one of TABLES.
+A table stands between `<!-- name arguments -->` and `<!-- end -->`, where `name` is one of TABLES.
 """
 
-import json
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarking.cells import OURS, Cell
+from benchmarking.cells import OURS, read_cells
+from benchmarking.records import Record, Result, answer, describe, number, read_records
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parents[1] / "docs"
-MACHINES = {
-    name: json.loads(path.read_text())
-    for name in ("GPU", "CPU")
-    if (path := DOCS / f"records/{name.lower()}.json").exists()
+ROOT = Path(__file__).parents[1]
+PRODUCTS = {
+    "product": "Large products",
+    "backward": "Their backward pass",
+    "spatial": "Spatial data, short lengthscale",
+    "dense": "Dense batches",
+    "periodic": "Periodic kernels",
+    "float64": "float64",
 }
-Record = dict[str, Any]
-ORDINARY = ("sizes", "shapes", "models", "acquisition")
-
-# Label, which cells, how their ratios are summarised, and the target on the GPU and on the CPU.
-TARGETS: list[tuple[str, Callable[[Cell], bool], Callable[..., float], float, float]] = [
-    ("Large products, geometric mean", lambda c: c.group == "product", statistics.geometric_mean, 5, 10),
-    ("Large products, worst cell", lambda c: c.group == "product", min, 2, 2),
-    ("Their backward pass, geometric mean", lambda c: c.group == "backward", statistics.geometric_mean, 4, 10),
-    ("Spatial data, first product", lambda c: c.group == "spatial" and not c.reuse, min, 20, 50),
-    ("Spatial data, later products", lambda c: c.group == "spatial" and c.reuse, min, 20, 50),
-    ("Dense batch, RBF, worst", lambda c: c.group == "dense" and c.kernel == "RBF", min, 4, 4),
-    ("Dense batch, Matérn and periodic, worst", lambda c: c.group == "dense" and c.kernel != "RBF", min, 10, 4),
-    ("Periodic products, worst", lambda c: c.group == "periodic", min, 3, 8),
-    ("float64 products, d ≤ 8, worst", lambda c: c.group == "float64" and c.d <= 8, min, 2, 5),
-    ("float64 products, d > 8, worst", lambda c: c.group == "float64" and c.d > 8, min, 2, 2),
-    ("Against torch.compile, worst", lambda c: c.group == "compile", min, 1, 1),
-    ("Other sizes, shapes and models, worst", lambda c: c.group in ORDINARY, min, 1, 1),
-]
-
-
-def select(machine: str, wanted: Callable[[Cell], bool]) -> list[Record]:
-    return [record for record in MACHINES[machine]["records"] if wanted(Cell(**record["cell"]))]
-
-
-def ratio(record: Record) -> float | None:
-    """The fastest peer's time over ours."""
-    peers = [result["ms"] for name, result in record["results"].items() if name != OURS and isinstance(result, dict)]
-    return min(peers) / record["results"][OURS]["ms"] if peers else None
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 10 else f"{value:.2g}"
-
-
-def describe(record: Record) -> str:
-    cell = Cell(**record["cell"])
-    on_model = cell.work in ("step", "predict", "acquisition")
-    words = [
-        cell.work if cell.work != "product" else "",
-        cell.model if cell.model != "exact" else "",
-        cell.kernel if cell.kernel != "Matern52" else "",
-    ]
-    words += [
-        cell.data if cell.data not in ("normal", "uniform") else "",
-        "fitted" * cell.fitted,
-        "reused" * cell.reuse,
-    ]
-    words += [
-        {"none": "", "parameters": "backward", "all": "backward in all"}[cell.backward],
-        cell.dtype * (cell.dtype != "float32"),
-    ]
-    words += [
-        f"{label}={record['cell'][name]:,g}".replace("1e+06", "1,000,000")
-        for name, label in (("n", "N"), ("m", "M"), ("batch", "batch"), ("lengthscale", "ℓ"))
-        if name in record["cell"]
-    ]
-    words += [f"d={cell.d}"] * ("d" in record["cell"]) + [f"{cell.columns} col."] * (
-        "columns" in record["cell"] and not on_model
-    )
-    return ", ".join(filter(None, words))
+NAMES = {"stock": "GPyTorch", "keops": "KeOps", "gpboost": "GPBoost", "botorch": "BoTorch", "ciq": "`ciq_samples`"}
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def machines(_: str) -> str:
-    rows = [
-        [name, ", ".join(f"{key} {value}".removeprefix("device ") for key, value in data["machine"].items())]
-        for name, data in MACHINES.items()
-    ]
-    return table(["Machine", "Hardware and versions"], rows)
+def duration(ms: float) -> str:
+    return f"{number(ms)} ms" if ms < 999.5 else f"{number(ms / 1e3)} s"
 
 
-def targets(_: str) -> str:
-    rows = []
-    for label, wanted, summarise, *goals in TARGETS:
-        rows.append([label])
-        for machine, goal in zip(("GPU", "CPU"), goals, strict=True):
-            ratios = (
-                [value for record in select(machine, wanted) if (value := ratio(record))] if machine in MACHINES else []
-            )
-            value = summarise(ratios) if ratios else None
-            rows[-1] += [
-                f"{goal}×",
-                "not measured" if value is None else f"{number(value)}×" + ("" if value >= goal else " **short**"),
-            ]
-    return table(["Work", "GPU target", "GPU", "CPU target", "CPU"], rows)
+def times(ratio: float | None) -> str:
+    return "–" if ratio is None else f"**{ratio:.2f}×**" if is_slower(ratio) else f"{number(ratio)}×"
 
 
-def outcome(result: Record | str | None, detailed: bool) -> str:
+def is_slower(ratio: float | None) -> bool:
+    return ratio is not None and round(ratio, 2) < 1
+
+
+def outcome(result: Result | None, with_answer: bool = True) -> str:
     if not isinstance(result, dict):
         return "–" if result is None else result.partition(":")[0]
-    errors = " / ".join(
-        f"{value:.0e}".replace("e-0", "e-") if value else "0"
-        for name, value in result.items()
-        if name.endswith("error")
-    )
-    return number(result["ms"]) + (f" ({errors})" if detailed and errors else "")
+    return duration(result["ms"]) + (f" ({answer(result)})" if with_answer and answer(result) else "")
 
 
-def cells(groups: str) -> str:
-    """A table for each machine. The solver's also show the peers' errors."""
-    tables = []
-    for machine in MACHINES:
-        records = select(machine, lambda cell: cell.group in groups.split())
-        peers = list(dict.fromkeys(name for record in records for name in record["results"] if name != OURS))
-        rows, compiles = [], any("compile_ms" in record["results"][OURS] for record in records)
-        for record in records:
-            results, gain = record["results"], ratio(record)
-            rows.append(
-                [
-                    describe(record),
-                    outcome(results[OURS], True),
-                    f"{results[OURS]['peak_mib']:,.0f}" if "peak_mib" in results[OURS] else "–",
-                ]
-            )
-            compiling = results[OURS].get("compile_ms")
-            rows[-1] += ["–" if compiling is None else f"{compiling / 1e3:.1f}"] * compiles
-            rows[-1] += [outcome(results.get(peer), groups == "solver") for peer in peers]
-            rows[-1] += ["–" if gain is None else f"{number(gain)}×" if gain >= 1 else f"**{gain:.2f}×**"] * bool(peers)
-        if rows:
-            ours = [machine, "ms (error)", "MiB", *["Compiling, s"] * compiles]
-            tables.append(table([*ours, *(f"{peer}, ms" for peer in peers), *["Ratio"] * bool(peers)], rows))
-    return "\n\n".join(tables)
+def shortfall(record: Record) -> str:
+    if record.failed:
+        return "**failed**"
+    peer = record.fastest_peer
+    gap = record.ours["ms"] - record.results[peer]["ms"]
+    return f"{times(record.ratio)}, {duration(gap)} behind {NAMES.get(peer, peer)}"
 
 
-def kernels(_: str) -> str:
-    columns = {
-        f"{machine} {direction}": {
-            Cell(**record["cell"]).kernel: record["results"][OURS]["ms"]
-            for record in select(
-                machine, lambda cell, backward=backward: (cell.group, cell.backward) == ("kernels", backward)
-            )
-        }
-        for machine in MACHINES
-        for direction, backward in (("forward", "none"), ("backward", "parameters"))
-    }
-    columns = {title: times for title, times in columns.items() if times}
-    names = dict.fromkeys(name for times in columns.values() for name in times)
-    rows = [
-        [name, *(f"{number(times[name])} ({times[name] / times['Matern52']:.1f})" for times in columns.values())]
-        for name in names
-    ]
-    return table(["Kernel", *columns], rows)
+class Report:
+    """Each method that TABLES names returns Markdown."""
 
+    def __init__(self, root: Path = ROOT) -> None:
+        self.hardware: dict[str, dict[str, Any]] = {}
+        self.records: dict[str, list[Record]] = {}
+        for machine in ("CPU", "GPU"):
+            cells = read_cells(root / f"configs/benchmark_{machine.lower()}.toml")
+            self.hardware[machine], found = read_records(root / f"docs/records/{machine.lower()}.json", cells)
+            self.records[machine] = list(found.values())
+        self.latest = max(record.day for records in self.records.values() for record in records)
 
-def startup(_: str) -> str:
-    results = [
-        (machine, record["results"][OURS])
-        for machine in MACHINES
-        for record in select(machine, lambda cell: cell.work == "startup")
-    ]
-    rows = [[machine, f"{result['ms'] / 1e3:.2f}", f"{result['later_ms'] / 1e3:.2f}"] for machine, result in results]
-    return table(["Machine", "First fused call, s (target 8)", "In a later process, s (target 1)"], rows)
+    def measured(self, machine: str, *groups: str) -> list[Record]:
+        """Of all groups, if none is named."""
+        chosen = (record for record in self.records[machine] if record.cell.group in groups or not groups)
+        return [record for record in chosen if record.results]
 
+    def groups(self, machine: str) -> list[str]:
+        return list(dict.fromkeys(record.cell.group for record in self.records[machine]))
 
-TABLES = {function.__name__: function for function in (machines, targets, cells, kernels, startup)}
+    def is_older(self, record: Record) -> bool:
+        return not record.day or record.day < self.latest
 
+    def marked(self, text: str, records: Iterable[Record]) -> str:
+        return f"{text}, older" if any(map(self.is_older, records)) else text
 
-def filled(page: str) -> str:
-    pattern = r"<!-- (\w+) ?([\w ]*?) -->\n.*?<!-- end -->"
-    return re.sub(
-        pattern,
-        lambda match: f"{match[0].splitlines()[0]}\n\n{TABLES[match[1]](match[2])}\n\n<!-- end -->",
-        page,
-        flags=re.DOTALL,
-    )
-
-
-def draw() -> Figure:
-    figure = Figure(figsize=(5.5 * len(MACHINES) + 1, 4.6), layout="constrained")
-    groups = ("product", "backward", "spatial", "dense", "periodic", "float64", "composite", "solver", *ORDINARY)
-    for axes, machine in zip(figure.subplots(1, len(MACHINES), sharey=True, squeeze=False)[0], MACHINES, strict=True):
-        for place, group in enumerate(groups):
-            ratios = [
-                value
-                for record in select(machine, lambda cell, group=group: cell.group == group)
-                if (value := ratio(record))
+    def jobs(self) -> str:
+        rows = [
+            [
+                record.cell.headline,
+                self.marked(machine, [record]),
+                outcome(record.results[OURS]),
+                f"{NAMES.get(peer, peer)}, {outcome(record.results[peer])}" if (peer := record.fastest_peer) else "–",
+                times(record.ratio),
             ]
-            axes.scatter(ratios, [place] * len(ratios), c=["C0" if value >= 1 else "C3" for value in ratios], alpha=0.6)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(
-            xscale="log",
-            title=MACHINES[machine]["machine"]["device"],
-            xlabel="the faster peer's time over ours, for each cell",
-        )
-        axes.set(yticks=range(len(groups)), yticklabels=groups, ylim=(len(groups) - 0.5, -0.5))
-        axes.xaxis.set_major_formatter("{x:g}×")
-    return figure
+            for machine in self.records
+            for record in self.measured(machine)
+            if record.cell.headline
+        ]
+        return table(["Job", "On", "Ours (error)", "The fastest peer (error)", "Ratio"], rows)
+
+    def products(self) -> str:
+        def spread(records: list[Record]) -> str:
+            if not (ratios := [record.ratio for record in records if record.ratio]):
+                return "–"
+            mean = statistics.geometric_mean(ratios)
+            return self.marked(f"{times(mean)} ({times(min(ratios))} to {times(max(ratios))})", records)
+
+        rows = [
+            [label, *(spread(self.measured(machine, group)) for machine in self.records)]
+            for group, label in PRODUCTS.items()
+        ]
+        return table(["Geometric mean (range)", *self.records], rows)
+
+    def shortfalls(self) -> str:
+        rows = []
+        for machine in self.records:
+            for group in self.groups(machine):
+                records = self.measured(machine, group)
+                slower = [record for record in records if is_slower(record.ratio)]
+                worst = [min(slower, key=lambda record: record.ratio)] if slower else []
+                for record in [record for record in records if record.failed] + worst:
+                    where = self.marked(f"{machine} `{group}`", [record])
+                    rows.append([where, f"{len(slower)} of {len(records)}", describe(record.cell), shortfall(record)])
+        return table(["Group", "Slower cells", "The worst", "Ratio"], rows)
+
+    def machines(self) -> str:
+        rows = []
+        for machine, hardware in self.hardware.items():
+            missing = dict.fromkeys(f"`{record.cell.group}`" for record in self.records[machine] if not record.results)
+            versions = ", ".join(f"{key} {value}".removeprefix("device ") for key, value in hardware.items())
+            rows.append([machine, versions, ", ".join(missing) or "–"])
+        return table(["Machine", "Hardware and versions", "Groups with cells that were never run"], rows)
+
+    def cells(self, *groups: str) -> str:
+        """A table for each machine, without the columns that would be empty."""
+        tables = []
+        for machine in self.records:
+            if not (records := self.measured(machine, *groups)):
+                continue
+            all_older = all(map(self.is_older, records))
+            rows = [self._row(record, [] if all_older else [record]) for record in records]
+            peers = dict.fromkeys(NAMES.get(name, name) for each in records for name in each.results if name != OURS)
+            titles = ["Ours (error)", "First", "Compiling", "MiB", *peers, "Ratio"]
+            titles = [title for title in titles if any(row.get(title, "–") != "–" for row in rows)]
+            body = [[row["cell"], *(row.get(title, "–") for title in titles)] for row in rows]
+            tables.append(table([self.marked(machine, records * all_older), *titles], body))
+        return "\n\n".join(tables)
+
+    def _row(self, record: Record, marked_by: list[Record]) -> dict[str, str]:
+        cell, ours = record.cell, record.ours
+        row = {NAMES.get(name, name): outcome(found, cell.on_model) for name, found in record.results.items()}
+        row |= {"cell": self.marked(describe(cell), marked_by), "Ours (error)": outcome(record.results[OURS])}
+        if "first_ms" in ours and (cell.work == "step" or cell.reuse):
+            row["First"] = duration(ours["first_ms"])
+        if "compile_ms" in ours:
+            row["Compiling"] = f"{ours['compile_ms'] / 1e3:.1f} s"
+        if "peak_mib" in ours:
+            row["MiB"] = number(round(ours["peak_mib"], 1)) if ours["peak_mib"] >= 0.1 else "< 0.1"
+        return row | {"Ratio": times(record.ratio)}
+
+    def kernels(self, group: str) -> str:
+        columns = {}
+        for machine in self.records:
+            for direction, backward in (("forward", "none"), ("backward", "parameters")):
+                records = [r for r in self.measured(machine, group) if r.cell.backward == backward and r.ours]
+                if found := {record.cell.kernel: record.ours["ms"] for record in records}:
+                    columns[self.marked(f"{machine} {direction}", records)] = {
+                        name: f"{number(ms)} ({ms / found['Matern52']:.1f})" for name, ms in found.items()
+                    }
+        names = dict.fromkeys(name for column in columns.values() for name in column)
+        rows = [[name, *(column.get(name, "–") for column in columns.values())] for name in names]
+        return table(["Kernel", *columns], rows)
+
+    def startup(self) -> str:
+        rows = [
+            [self.marked(machine, [record]), duration(record.ours["ms"]), duration(record.ours["later_ms"])]
+            for machine in self.records
+            for record in self.measured(machine, "startup")
+            if record.ours
+        ]
+        return table(["Machine", "With an empty cache", "In a later process"], rows)
+
+    def filled(self, page: str) -> str:
+        def redrawn(match: re.Match) -> str:
+            name, *arguments = match[1].split()
+            return f"<!-- {match[1]} -->\n\n{getattr(self, name)(*arguments)}\n\n<!-- end -->"
+
+        return re.sub(rf"<!-- ((?:{'|'.join(TABLES)})[\w ]*) -->\n.*?<!-- end -->", redrawn, page, flags=re.DOTALL)
+
+    def picture(self) -> Figure:
+        figure = Figure(figsize=(12, 6), layout="constrained")
+        compared = {machine: [record for record in self.measured(machine) if record.ratio] for machine in self.records}
+        groups = list(dict.fromkeys(record.cell.group for records in compared.values() for record in records))
+        for axes, (machine, records) in zip(figure.subplots(1, 2, sharey=True), compared.items(), strict=True):
+            axes.scatter(
+                [record.ratio for record in records],
+                [groups.index(record.cell.group) for record in records],
+                edgecolors=(colours := ["C3" if is_slower(record.ratio) else "C0" for record in records]),
+                facecolors=["none" if self.is_older(r) else colour for r, colour in zip(records, colours, strict=True)],
+                alpha=0.6,
+            )
+            axes.axvline(1, color="black", linewidth=0.8)
+            axes.set(xscale="log", xlabel="the fastest peer's time over ours, for each cell; hollow if older")
+            axes.set(yticks=range(len(groups)), yticklabels=groups, ylim=(len(groups) - 0.5, -0.5))
+            axes.set_title(self.hardware[machine]["device"])
+            axes.xaxis.set_major_formatter("{x:g}×")
+            axes.xaxis.set_minor_formatter("")
+        return figure
+
+
+TABLES = ("jobs", "products", "shortfalls", "machines", "cells", "kernels", "startup")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 if __name__ == "__main__":
-    for path in DOCS.glob("*.md"):
-        path.write_text(filled(path.read_text()))
-    draw().savefig(DOCS / "images/speed.png", dpi=90)
+    report = Report()
+    for path in PAGES:
+        path.write_text(report.filled(path.read_text()))
+    report.picture().savefig(ROOT / "docs/images/speed.png", dpi=90)

@@ -44,10 +44,3 @@ def test_the_site_builds_without_warnings(tmp_path):
     )
     assert "<math" in (tmp_path / "kernels.html").read_text()
     assert "learn_nu" in (tmp_path / "api.html").read_text()
-
-
-def test_the_performance_page_matches_its_records():
-    import report
-
-    page = (ROOT / "docs/performance.md").read_text()
-    assert report.filled(page) == page

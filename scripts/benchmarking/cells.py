@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 import torchkernels
 
 OURS = "torchkernels"
+LETTERS = 4
 
 
 class Cell(BaseModel):
@@ -22,28 +23,52 @@ class Cell(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
     group: str
-    work: Literal["product", "dense", "diagonal", "step", "predict", "acquisition", "startup", "footprint", "ranks"] = (
-        "product"
-    )
+    work: Literal[
+        "product", "dense", "diagonal", "startup", "ranks",
+        "step", "predict", "fit", "prior", "posterior", "paths", "acquisition",
+    ] = "product"  # fmt: skip
     backward: Literal["none", "parameters", "all"] = "none"
-    """For a product, the backward pass alone is timed. For a dense matrix, both passes are."""
+    """For a product, the backward pass alone is timed. For other work, both passes are."""
     kernel: str = "Matern52"
-    model: str = "exact"
+    ard: bool = True
+    """Whether a model has a lengthscale for each axis."""
+    model: Literal[
+        "exact", "trend", "deep", "network", "multitask", "gradients", "SGPR", "SKI", "SVGP", "classifier"
+    ] = "exact"
     data: str = "normal"
-    """normal (scaled to unit radius), uniform, terrain, or the name of a file in the data folder."""
+    """normal or uniform. For a matrix also clustered or letters, and for a model field, stamps, terrain or a file."""
     n: int = 0
     m: int = 0
     """The number of columns of a cross-covariance, or of test points. 0 gives a symmetric matrix."""
     d: int = 8
     columns: int = 11
+    """Or the number of draws."""
+    inducing: int = 0
     batch: int = 0
     lengthscale: float = 1.0
     noise: float = 0.0
+    """If it is 0, a model starts at GPyTorch's initial values, whatever the lengthscale."""
     dtype: Literal["float32", "float64"] = "float32"
-    fitted: bool = False
+    fitted: bool | Literal["fully"] = False
+    """By Adam on a subset, or fully: by `fit` on all points."""
     reuse: bool = False
     """Whether the operator is built once outside the timing, as in a solver."""
+
     peers: tuple[str, ...] = ("stock", "keops")
+    rehearsal: int = 0
+    """For a job of minutes: the number of points on which ours runs beforehand, to compile. 0 is all."""
+    on_request: bool = False
+    """Whether it runs only when its group is named."""
+    headline: str = ""
+    """Its name among the whole jobs of docs/performance.md."""
+
+    @property
+    def on_model(self) -> bool:
+        return self.work not in ("product", "dense", "diagonal", "startup", "ranks")
+
+    def workload(self) -> dict[str, Any]:
+        """The fields that tell its record from others."""
+        return self.model_dump(exclude_defaults=True, exclude={"peers", "rehearsal", "on_request", "headline"})
 
 
 def read_cells(path: Path) -> list[Cell]:
@@ -63,12 +88,18 @@ def make_kernel(name: str, library: str, num_dims: int, lengthscale: float | Non
     k, composites = namespace(library), namespace(OURS if library == OURS else "stock")
     special = {
         "Matern52": lambda: k.MaternKernel(2.5, **options),
+        "Matern32": lambda: k.MaternKernel(1.5, **options),
         "Matern12": lambda: k.MaternKernel(0.5, **options),
         "Matern(nu=0.8)": lambda: k.MaternKernel(0.8, **options),
         "Matern(learn_nu)": lambda: k.MaternKernel(2.2, learn_nu=True, **options),
         "Polynomial": lambda: k.PolynomialKernel(3, **options),
         "Mahalanobis": lambda: k.MahalanobisKernel(num_dims, **options),
         "GaussianSpectral": lambda: k.GaussianSpectralKernel(ard_num_dims=num_dims, **options),
+        "SpectralMixture": lambda: k.SpectralMixtureKernel(4, num_dims),
+        "HammingIMQ": lambda: k.HammingIMQKernel(LETTERS),
+        "RBFGrad": lambda: k.RBFKernelGrad(**options),
+        "Matern52Grad": lambda: k.Matern52KernelGrad(**{"ard_num_dims": num_dims} | options),
+        "QuasiPeriodic": lambda: k.MaternKernel(1.5) * k.PeriodicKernel().initialize(period_length=100, lengthscale=1),
         "Anchored": lambda: k.AnchoredKernel(k.PowerKernel(**options)),
         "dynaml.Mahalanobis": lambda: k.dynaml.MahalanobisKernel([1.0] * num_dims, **options),
         "CO2": lambda: reduce(

@@ -1,5 +1,9 @@
-"""Seeded fitting problems of several kinds, and the loss that L-BFGS on a float64 Cholesky factor reaches on them."""
+"""Seeded fitting problems of several kinds, and the loss that L-BFGS on a float64 Cholesky factor reaches on them.
 
+`python -m benchmarking.fit_problems`, run in scripts/, compares `fit` and its standard errors with these references.
+"""
+
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,19 +14,7 @@ from torch import Tensor
 
 import torchkernels as tk
 
-
-class Model(gpytorch.models.ExactGP):
-    def __init__(self, x: Tensor, y: Tensor, kernel: Any) -> None:
-        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
-        self.mean, self.kernel = gpytorch.means.ConstantMean(), kernel
-
-    def forward(self, x: Tensor) -> Any:
-        return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
-
-
-def loss_of(model: Any) -> Tensor:
-    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    return -mll(model(*model.train_inputs), model.train_targets).sum()
+from .models import Exact, losses, step
 
 
 def _draw(kernel: Any, x: Tensor, noise: float) -> Tensor:
@@ -75,41 +67,57 @@ KINDS: dict[str, tuple[int, Recipe]] = {
 }
 
 
-def problem(kind: str, size: int, seed: int) -> Model:
+def problem(kind: str, size: int, seed: int) -> Exact:
     torch.manual_seed(seed)
     axes, recipe = KINDS[kind]
     x = torch.rand(size, axes, dtype=torch.float64)
-    return Model(x, *recipe(x)).double()
+    return Exact(x, *recipe(x), mean=gpytorch.means.ConstantMean()).double()
 
 
-def lbfgs(model: Model) -> float:
+def lbfgs(model: Exact) -> float:
     optimiser = torch.optim.LBFGS(
         model.parameters(), max_iter=300, tolerance_change=1e-8, line_search_fn="strong_wolfe"
     )
-    losses = []
+    seen = []
 
     def closure() -> Tensor:
-        optimiser.zero_grad()
-        loss = loss_of(model)
-        loss.backward()
-        losses.append(loss.item())
-        return loss
+        seen.append(step(model))
+        return seen[-1]
 
     # Its line search cannot step back from parameters that have no loss.
     with suppress(tk.SolverError, ValueError):
         optimiser.step(closure)
-    return min(losses)
+    return min(seen).item()
 
 
-def dense_standard_errors(model: Model) -> dict[str, Tensor]:
+def dense_standard_errors(model: Exact) -> dict[str, Tensor]:
     """From autograd's Hessian in the raw parameters, which at an optimum carries over to the constrained ones."""
     names, parameters, constraints = zip(*model.named_parameters_and_constraints(), strict=True)
 
     def gradient(value: Tensor) -> Tensor:
         return torch.cat([part.flatten() for part in torch.autograd.grad(value, parameters, create_graph=True)])
 
-    hessian = torch.stack([gradient(slope) for slope in gradient(loss_of(model) * len(model.train_targets))])
+    hessian = torch.stack([gradient(slope) for slope in gradient(losses(model) * len(model.train_targets))])
     values = [raw if rule is None else rule.transform(raw) for raw, rule in zip(parameters, constraints, strict=True)]
     errors = (hessian.inverse().diagonal().sqrt() * gradient(sum(value.sum() for value in values)).abs()).detach()
     parts = errors.split([raw.numel() for raw in parameters])
     return {name: part.view_as(raw) for name, part, raw in zip(names, parts, parameters, strict=True)}
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    for kind in KINDS:
+        for seed, size in enumerate((60, 150, 400)):
+            result, best = tk.fit(model := problem(kind, size, seed)), lbfgs(problem(kind, size, seed))
+            dense = dense_standard_errors(model)
+            ratios = torch.cat([(errors / dense[name]).flatten() for name, errors in result.standard_errors.items()])
+            print(
+                f"{kind}, N={size}: {result.evaluations} evaluations, loss {result.loss - best:+.4f} against L-BFGS"
+                f"{' UNCONVERGED' * (not result.converged)}, "
+                f"standard errors over the Hessian's {[round(ratio, 2) for ratio in ratios.tolist()]}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,61 +1,79 @@
-"""Workloads that need processes of their own: start-up time, a whole process's memory, and two ranks."""
+"""Products that need processes of their own: start-up time, and two ranks."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
+import statistics
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+import torchkernels as tk
 
 from .cells import OURS, Cell
+from .matrices import matrix_job, within_contract
+from .measure import Job, timed
 
-_SETUP = """
-import statistics, sys, time, torch, torch.distributed as dist, torchkernels
-torch.manual_seed(0)
-x = torch.randn({n}, {d}) / {d} ** 0.5 if "{data}" == "normal" else torch.rand({n}, {d})
-x = x.to("{device}")
-v = torch.randn({n}, {columns}, device=x.device)
-kernel = torchkernels.MaternKernel(lengthscale={lengthscale}).to(x.device)
-(x @ x[0]).sum().item()
+_RANKS, _RANK_REPEATS = 2, 9  # A count, as ranks that went by their clocks would make different calls.
 
-def product():
-    start = time.perf_counter()
-    (kernel(x) @ v).sum().item()
-    return 1e3 * (time.perf_counter() - start)
-"""
-_RANKS = """
-torch.set_num_threads(1)
-size, rank, store = sys.argv[1:]
-if size == "2":
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=int(rank))
-with torchkernels.settings.process_group(dist.group.WORLD):
-    print(statistics.median([product() for _ in range(7)]))
-"""
-_FOOTPRINT = """
-x.requires_grad_(), v.requires_grad_()
-start = time.perf_counter()
-(kernel(x) @ v).square().sum().backward()
-print(1e3 * (time.perf_counter() - start), int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024)
-"""
+
+def new_processes(count: int = 1) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def _both_passes(cell: Cell, device: torch.device) -> Job:
+    torch.manual_seed(0)
+    job = matrix_job(cell, OURS, device)
+    return Job(lambda _: job.run(job.prepare()), job.errors)
+
+
+def _first_product(cell: Cell, device: torch.device, cache: str) -> dict[str, float]:
+    os.environ.update(TORCHKERNELS_CACHE=cache, TRITON_CACHE_DIR=cache)
+    job, square = _both_passes(cell, device), torch.ones(8, 8, device=device)
+    (square @ square).sum().item()  # The device's own start-up is not ours.
+    seconds, result = timed(job, device)
+    return {"ms": 1e3 * seconds} | job.errors(result)
+
+
+def _rank(cell: Cell, device: torch.device, rank: int, store: str) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    if device.type == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{store}", world_size=_RANKS, rank=rank)
+    job = _both_passes(cell, device)
+    alone, shared = [], []
+    for _ in range(1 + _RANK_REPEATS):  # The first turn compiles.
+        if rank == 0:
+            alone.append(timed(job, device)[0])
+        dist.barrier()
+        with tk.settings.process_group(dist.group.WORLD):
+            seconds, result = timed(job, device)
+        shared.append(seconds)
+    dist.destroy_process_group()
+    if rank:
+        return {}
+    ours, one = ({"ms": 1e3 * statistics.median(times[1:])} for times in (shared, alone))
+    return {OURS: ours | job.errors(result), "one rank": one}
 
 
 def in_fresh_processes(cell: Cell, device: torch.device) -> dict[str, Any]:
-    def start(code: str, *arguments: Any, **variables: str) -> subprocess.Popen:
-        command = [sys.executable, "-c", _SETUP.format(device=device, **cell.model_dump()) + code, *map(str, arguments)]
-        return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
-
-    def numbers(process: subprocess.Popen) -> list[float]:
-        return [float(word) for word in process.communicate()[0].splitlines()[-1].split()]
-
     with tempfile.TemporaryDirectory() as folder:
-        if cell.work == "startup":
-            first, later = (
-                numbers(start("print(product())", TORCHKERNELS_CACHE=folder, TRITON_CACHE_DIR=folder)) for _ in range(2)
-            )
-            return {OURS: {"ms": first[0], "later_ms": later[0]}}
-        if cell.work == "footprint":
-            return {OURS: dict(zip(("ms", "peak_mib"), numbers(start(_FOOTPRINT)), strict=True))}
-        (alone,) = numbers(start(_RANKS, 1, 0, ""))
-        ranks = [start(_RANKS, 2, rank, f"{folder}/store") for rank in (0, 1)]
-        return {OURS: {"ms": max(numbers(rank)[0] for rank in ranks)}, "one rank": {"ms": alone}}
+
+        def first_product() -> dict[str, float]:
+            with new_processes() as process:
+                return process.submit(_first_product, cell, device, folder).result()
+
+        if cell.work == "ranks":
+            if device.type == "cuda" and torch.cuda.device_count() < _RANKS:
+                return {OURS: "needs two GPUs"}
+            with new_processes(_RANKS) as processes:
+                ranks = [processes.submit(_rank, cell, device, rank, f"{folder}/store") for rank in range(_RANKS)]
+                results, _ = (rank.result() for rank in ranks)
+        else:
+            first, later = first_product(), first_product()
+            results = {OURS: first | {"later_ms": later["ms"]}}
+    results[OURS]["accurate"] = within_contract(cell, results[OURS])
+    return results

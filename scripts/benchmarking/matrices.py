@@ -9,10 +9,22 @@ from torch import Tensor
 import torchkernels
 from torchkernels.testing import relative_error
 
-from .cells import OURS, Cell, make_kernel
+from .cells import LETTERS, OURS, Cell, make_kernel
 from .measure import Job
 
-CHECKED_ROWS = 128
+CHECKED_ROWS, CHECKED_ENTRIES = 128, 2**24
+_CLUSTERS = 40
+
+
+def _points(kind: str, shape: tuple[int, ...], axes: int) -> Tensor:
+    if kind == "uniform":
+        return torch.rand(*shape, axes)
+    if kind == "clustered":
+        spreads = 10 ** (-1 - 2 * torch.rand(*shape, 1))
+        return torch.rand(_CLUSTERS, axes)[torch.randint(_CLUSTERS, shape)] + torch.randn(*shape, axes) * spreads
+    if kind == "letters":
+        return torch.eye(LETTERS)[torch.randint(LETTERS, (*shape, axes // LETTERS))].flatten(-2)
+    return torch.randn(*shape, axes) / axes**0.5
 
 
 def _plain(name: str, x1: Tensor, x2: Tensor, v: Tensor, lengthscale: Tensor) -> Tensor:
@@ -37,16 +49,12 @@ def matrix_job(cell: Cell, library: str, device: torch.device) -> Job | None:
     kernel.to(device, dtype)
 
     def points(count: int) -> Tensor:
-        x = (
-            torch.rand(*shape, count, cell.d)
-            if cell.data == "uniform"
-            else torch.randn(*shape, count, cell.d) / cell.d**0.5
-        )
-        return x.to(device, dtype).requires_grad_(cell.backward == "all")
+        return _points(cell.data, (*shape, count), cell.d).to(device, dtype).requires_grad_(cell.backward == "all")
 
     x1 = points(cell.n)
     x2 = points(cell.m) if cell.m else x1
-    v = torch.randn(*shape, x2.shape[-2], cell.columns).to(x1).requires_grad_(cell.backward == "all")
+    outputs, rows = kernel.num_outputs_per_input(x1, x2), min(CHECKED_ROWS, CHECKED_ENTRIES // x2.shape[-2])
+    v = torch.randn(*shape, outputs * x2.shape[-2], cell.columns).to(x1).requires_grad_(cell.backward == "all")
     built = kernel(x1, x2) if cell.reuse else None
     if library == "compile":
         torch.compiler.reset()
@@ -66,6 +74,9 @@ def matrix_job(cell: Cell, library: str, device: torch.device) -> Job | None:
             # GPyTorch's product of lazy factors is approximate, and its dense cross-covariance is not.
             return matrix.to_dense() if cell.work == "dense" else matrix.to_dense() @ v
 
+    if compiled:
+        forward()
+
     def wanted(kernel: Any, x1: Tensor, v: Tensor) -> list[Tensor]:
         return [*kernel.parameters(), *([x1, v] if cell.backward == "all" else [])]
 
@@ -74,7 +85,7 @@ def matrix_job(cell: Cell, library: str, device: torch.device) -> Job | None:
     cotangent = None
     if cell.backward != "none":
         cotangent = torch.zeros(*shape, cell.n, width, dtype=dtype, device=device)
-        cotangent[..., :CHECKED_ROWS, :].normal_()
+        cotangent[..., :rows, :].normal_()
 
     def backward(out: Tensor | None) -> tuple[Tensor, ...]:
         return torch.autograd.grad(
@@ -85,13 +96,11 @@ def matrix_job(cell: Cell, library: str, device: torch.device) -> Job | None:
         twin = _float64_twin(cell, kernel, batch)
         wide, wide_v = (tensor.detach().double().requires_grad_() for tensor in (x1, v))
         with torchkernels.settings.backend("torch"):
-            expected = forward(
-                twin, wide[..., :CHECKED_ROWS, :], x2.detach().double() if cell.m else wide, wide_v, timed=False
-            )
+            expected = forward(twin, wide[..., :rows, :], x2.detach().double() if cell.m else wide, wide_v, timed=False)
         if cotangent is None:
-            return {"error": relative_error(result[..., :CHECKED_ROWS, :], expected)}
+            return {"error": relative_error(result[..., : outputs * rows, :], expected)}
         slopes = torch.autograd.grad(
-            expected, wanted(twin, wide, wide_v), cotangent[..., :CHECKED_ROWS, :].double(), materialize_grads=True
+            expected, wanted(twin, wide, wide_v), cotangent[..., :rows, :].double(), materialize_grads=True
         )
         return {"error": relative_error(*(torch.cat([part.flatten() for part in side]) for side in (result, slopes)))}
 
@@ -105,7 +114,7 @@ def within_contract(cell: Cell, record: dict[str, Any]) -> bool:
     return record["error"] <= (values if cell.backward == "none" else gradients)
 
 
-def too_large(cell: Cell, library: str, memory: int) -> bool:
+def too_large(cell: Cell, library: str, memory: float) -> bool:
     """Whether a peer that stores the matrix and its temporaries would run out of memory."""
     if library in (OURS, "keops") or cell.work == "diagonal" or (library == "compile" and cell.columns == 1):
         return False

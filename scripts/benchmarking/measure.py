@@ -26,7 +26,7 @@ def _resident(field: str) -> int:
     return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
 
-def _timed(job: Job, device: torch.device) -> tuple[float, Any]:
+def timed(job: Job, device: torch.device) -> tuple[float, Any]:
     prepared = job.prepare()
     torch.get_device_module(device).synchronize()
     start = time.perf_counter()
@@ -35,13 +35,8 @@ def _timed(job: Job, device: torch.device) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def warm_up(job: Job, device: torch.device) -> float:
-    """The milliseconds of a call that compiles, or loads compiled code."""
-    return 1e3 * _timed(job, device)[0]
-
-
 def first_call(job: Job, device: torch.device) -> dict[str, Any]:
-    """Time, peak memory and errors of one call. They include any compilation that is still to be done."""
+    """The time and the errors of one call, and the most memory that it added to what was in use."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -51,7 +46,7 @@ def first_call(job: Job, device: torch.device) -> dict[str, Any]:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = _resident("VmRSS")
-    seconds, result = _timed(job, device)
+    seconds, result = timed(job, device)
     peak = (torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")) - before
     return {"ms": 1e3 * seconds, "repeats": 0, "peak_mib": max(0, peak) / 2**20} | job.errors(result)
 
@@ -63,7 +58,7 @@ def timings(jobs: dict[str, Job], device: torch.device, seconds: float) -> dict[
         for name, job in jobs.items():
             own = times[name]
             while sum(own) < seconds * turn / _TURNS or (len(own) < turn and sum(own) < 4 * seconds):
-                own.append(_timed(job, device)[0])
+                own.append(timed(job, device)[0])
     return {
         name: {
             "ms": 1e3 * statistics.median(own),
