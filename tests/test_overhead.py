@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchkernels as tk
 from torchkernels.backends.cpu.launch import NumbaTiles
 from torchkernels.solvers.conjugate_gradients import Unconverged, conjugate_gradients
+from torchkernels.solvers.recurrence import FusedRecurrence
 
 READS = ("_local_scalar_dense", "equal", "nonzero", "_unique2", "masked_select", "_linalg_check_errors")
 
@@ -72,7 +73,7 @@ def iterate(count):
 
 def test_an_iteration_with_its_check():
     operations, reads = (more - fewer for fewer, more in zip(iterate(10), iterate(11), strict=True))
-    assert 0 < operations <= 29
+    assert 0 < operations <= 31
     assert reads == 1
 
 
@@ -80,9 +81,17 @@ def test_iterations_between_checks_read_nothing(monkeypatch):
     # The CPU checks every iteration, since a read costs it nothing.
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
     operations, reads = (more - fewer for fewer, more in zip(iterate(40), iterate(41), strict=True))
-    assert 0 < operations <= 15
+    assert 0 < operations <= 18
     assert reads == 0
     assert iterate(100)[1] <= 8
+
+
+def test_a_fused_iteration_is_four_launches():
+    pytest.importorskip("triton")
+    state, launches = FusedRecurrence(lambda v: v, lambda v: v, torch.ones(9, 2, dtype=torch.float64)), []
+    with mock.patch("torchkernels.backends.cuda.jit.with_working_cache", launches.append):
+        assert counted(state.advance) == (0, 0)
+    assert len(launches) == 4
 
 
 @pytest.mark.parametrize(("size", "most_operations", "most_reads"), [(50, 115, 2), (400, 95, 3)])

@@ -12,9 +12,9 @@ import torch
 
 import torchkernels as tk
 from torchkernels.solvers import plan
+from torchkernels.solvers.continuing import Continuing
 from torchkernels.solvers.iterative import Iterative
 from torchkernels.solvers.preconditioner import building
-from torchkernels.solvers.probing import Probing
 
 
 def model(n=500, d=2, dtype=torch.float32, device="cpu", batch_shape=()):
@@ -69,16 +69,18 @@ def test_nearby_losses_agree_with_their_gradients(d):
 
 @pytest.mark.parametrize(("d", "batch_shape"), [(2, ()), (6, ()), (2, (2,))])
 def test_a_training_loop_stays_accurate_and_takes_fewer_products(d, batch_shape, monkeypatch):
+    # With the usual 15, the probes' own noise is as large as the gradient's bound, and would hide a drift.
+    monkeypatch.setattr(gpytorch.settings.num_trace_samples, "_global_value", 47)
     gp, members = model(d=d, batch_shape=batch_shape), max(batch_shape, default=1)
-    optimiser, products = torch.optim.Adam(gp.parameters(), 0.1), calls(monkeypatch, Iterative, "_multiply")
-    fresh = calls(monkeypatch, Probing, "_renewed")
+    optimiser, products = torch.optim.Adam(gp.parameters(), 0.1), calls(monkeypatch, Iterative, "multiply")
+    fresh = calls(monkeypatch, Continuing, "_renewed")
     for step in range(90):
         optimiser.zero_grad()
         loss = gps.loss(gp)
         loss.backward()
         assert step % 3 or abs(loss - exact_loss(gp)) < 0.005 * members
         optimiser.step()
-    assert len(fresh) < 45 * members
+    assert len(fresh) < 45
     with gps.cholesky():
         slope = gps.gradient(gps.loss(gp), gp)
     products.clear()
@@ -107,7 +109,7 @@ def test_a_changed_model_gets_its_own_loss(change):
 
 
 def test_a_target_that_was_missing_counts_again(monkeypatch):
-    gp, continued = model(batch_shape=(2,)), calls(monkeypatch, Probing, "_continued")
+    gp, continued = model(batch_shape=(2,)), calls(monkeypatch, Continuing, "_continued")
     kept, gp.train_targets[0, 7] = gp.train_targets[0, 7].clone(), torch.nan
     with gpytorch.settings.observation_nan_policy("fill"):
         gps.loss(gp)

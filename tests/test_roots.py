@@ -38,9 +38,7 @@ def test_the_tolerance_bounds_the_error_also_when_the_basis_is_not_kept():
         assert torch.allclose(inverse_draws(solver, normals, 1e-3), found, atol=1e-5 * found.abs().max())
 
 
-def test_a_generator_repeats_its_draws_and_too_few_iterations_raise():
+def test_too_few_iterations_raise():
     solver, _ = system(600, 6, torch.float64, 1e-5)
-    first, second = (inverse_draws(solver, 3, 1e-2, torch.Generator().manual_seed(1)) for _ in range(2))
-    assert first.shape == (600, 3) and torch.equal(first, second)
     with gpytorch.settings.max_cg_iterations(2), pytest.raises(SolverError, match="did not converge"):
-        inverse_draws(solver, 3, 1e-4)
+        inverse_draws(solver, torch.randn(600, 3), 1e-4)

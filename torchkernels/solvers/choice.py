@@ -1,8 +1,10 @@
 """Chooses the solver, for training and for prediction alike."""
 
 import math
+from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from typing import Any
 
 import torch
 from linear_operator import settings as linear_settings
@@ -12,6 +14,7 @@ from .. import memory
 from ..private import is_symbolic
 from .batches import Members
 from .cholesky import Cholesky, safe_dtype
+from .continuing import Continuing
 from .costs import costs
 from .covariance import Covariance, KroneckerTerms
 from .handover import Handover
@@ -21,6 +24,7 @@ from .kronecker import Diagonalised
 from .low_rank import LowRank
 from .masks import Observed
 from .plan import next_plan
+from .preconditioner.planning import TYPICAL_COLUMNS, affordable_rank
 from .probing import Probing
 from .tasks import CorrelatedTasks, IndependentTasks
 
@@ -28,6 +32,8 @@ STOCK_CHOLESKY_SIZE = 800  # GPyTorch's default. Any other value is the user's c
 _UNSEPARATED_SIZE = 400  # Up to here, one factorisation of all tasks takes fewer steps than separating them.
 _MAX_SEPARATED_TASKS = 16  # An eigendecomposition takes about as long as a training step on this many tasks.
 _EIGEN_MATRICES = 5  # A factor, its eigenvectors, LAPACK's workspace of twice that, and its gradient.
+_WORK_PER_OVERHEAD = 8  # Once an iteration has this much, more members save less than waiting for the hardest costs.
+_TYPICAL_RANK = 500  # About the middle of those of the regression sets in docs/solver.md.
 
 
 class Purpose(Enum):
@@ -103,24 +109,51 @@ def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int 
     # Finding out whether float32 will do reads the device, which pays only where float64 is slow.
     dtype = safe_dtype(covariance, noise) if training and cost.float64 > 2 else torch.float64
     wanted = _wants_cholesky(covariance, dtype, purpose)
-    all_fit = _fits(covariance, purpose.value * peers)
-    # A training step can factorise one part at a time, and again in its backward pass.
-    fits = all_fit or (training and _fits(covariance, purpose.value))
-    cholesky = Cholesky(covariance, noise, recompute=not all_fit)
-    if wanted and fits:
+    cholesky = _factorised(purpose, covariance, noise, peers)
+    if wanted and cholesky:
         return cholesky
-    if covariance.batch_shape:
-        count, per_member = len(noise), torch.float64.itemsize * purpose.value * math.prod(covariance.shape[1:])
-        step = memory.budget(covariance.device) // per_member if wanted and training else 0
-        parts = [slice(first, first + step) for first in range(0, count, step)] if step else range(count)
-        return Members(
-            covariance.batch_shape,
-            parts,
-            lambda part: _choose(purpose, covariance[part], noise[part], peers * len(parts)),
-            keep=not training,
-        )
-    seconds = cost.training_seconds(size, dtype) if training else cost.cholesky_seconds(size)
-    allowance = seconds if wanted is None and fits else math.inf
-    if training:
-        return Handover(Probing(covariance, noise, allowance, next_plan(noise, covariance.dtype)), cholesky)
-    return Handover(Iterative(covariance, noise, allowance), cholesky)
+    # Maps and near observations serve one member at a time.
+    members, together = covariance.batch_shape.numel(), _iterating_together(covariance) if training else 1
+    if covariance.batch_shape and not 1 < members <= together:
+        return _in_runs(partial(_choose, purpose), covariance, noise, peers, together, keep=not training)
+    seconds = members * (cost.training_seconds(size, dtype) if training else cost.cholesky_seconds(size))
+    allowance = seconds if wanted is None and cholesky else math.inf
+    if not training:
+        iterative = Iterative(covariance, noise, allowance)
+    elif plan := next_plan(noise, covariance.dtype):
+        iterative = Continuing(covariance, noise, allowance, plan)
+    else:
+        iterative = Probing(covariance, noise, allowance)
+    return Handover(iterative, cholesky or Cholesky(covariance, noise))
+
+
+def _factorised(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int) -> Solver | None:
+    """None if the budget is too small. Training can factorise a run at a time, and again in its backward pass."""
+    if _fits(covariance, purpose.value * peers):
+        return Cholesky(covariance, noise)
+    together = memory.budget(covariance.device) // (torch.float64.itemsize * purpose.value * covariance.size(-1) ** 2)
+    if purpose is not Purpose.TRAINING or not together:
+        return None
+    if covariance.batch_shape.numel() <= together:
+        return Cholesky(covariance, noise, recompute=True)
+    return _in_runs(partial(_factorised, purpose), covariance, noise, peers, together, keep=False)
+
+
+def _iterating_together(covariance: Covariance) -> int:
+    """How many members share the launches of a training step."""
+    cost, size = costs(covariance.device), covariance.size(-1)
+    rank = min(size, _TYPICAL_RANK)
+    work = size**2 * cost.entry_seconds(covariance, TYPICAL_COLUMNS)
+    work += cost.vector_seconds(size, rank, TYPICAL_COLUMNS) - cost.iteration
+    return min(int(_WORK_PER_OVERHEAD * cost.iteration / work), affordable_rank(size, covariance.device) // rank)
+
+
+def _in_runs(
+    make: Callable[..., Any], covariance: Covariance, noise: Tensor, peers: int, together: int, keep: bool
+) -> Members:
+    """Cuts the first batch dimension into runs of at most `together` members, or else into single entries."""
+    count, step = len(noise), together // covariance.batch_shape[1:].numel()
+    parts = [slice(first, first + step) for first in range(0, count, step)] if min(step, count) > 1 else range(count)
+    return Members(
+        covariance.batch_shape, parts, lambda part: make(covariance[part], noise[part], peers * len(parts)), keep
+    )

@@ -5,15 +5,17 @@ the device every iteration, and returns what it has when it runs out of iteratio
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Map = Callable[[Tensor], Tensor]
+from .figures import Figures, on_host
+from .recurrence import Map, recurrence
+from .replay import Replay
 
 TRIAL_ITERATIONS = 8  # It takes this many to tell the rate of convergence.
+_WORTH_RECORDING = 6  # Iterations that seem to be left. Recording takes the host about as long as two or three.
 
 
 class Breakdown(Exception):
@@ -32,66 +34,62 @@ class Solution(NamedTuple):
     vectors: Tensor
     residuals: Tensor
     steps: Tensor
-    """(iterations, columns), as is `ratios`. They are the Lanczos coefficients in another form."""
+    """(iterations, ..., columns), as is `ratios`. They are the Lanczos coefficients in another form."""
     ratios: Tensor
     longest_step: float
 
 
 def conjugate_gradients(
-    multiply: Map, precondition: Map, rhs: Tensor, goal: Map, limit: int, impatient: bool = False
+    multiply: Map,
+    precondition: Map,
+    rhs: Tensor,
+    goal: Map,
+    limit: int,
+    impatient: bool = False,
+    replayable: bool = False,
 ) -> Solution:
-    """Iterates until rᵀP⁻¹r ≤ goal(xᵀb) in every column, where r is the residual of Ax = b.
+    """Iterates until rᵀP⁻¹r ≤ goal(xᵀb) in every column of (..., n, columns), where r is the residual of Ax = b.
 
     The left side bounds the error of xᵀb, as an estimate of bᵀA⁻¹b, whenever P ⪯ A. Where it is not, step
     lengths above 1 show by how much, and the left side is multiplied by the longest.
     `impatient` gives up as soon as the rate of convergence says that `limit` iterations will not do.
+    `replayable` says that `multiply` and `precondition` may be recorded as a CUDA graph.
     """
-    solution, residual = torch.zeros_like(rhs), rhs.clone()
-    direction = precondition(residual)
-    error = torch.linalg.vecdot(residual, direction, dim=0)
-    exhausted, energy = error * 1e-32, torch.zeros_like(error)
-    first_error, steps, ratios, next_check = error, [], [], 1
-    for iteration in range(1, max(1, limit) + 1):
-        product = multiply(direction)
-        finished = error <= exhausted
-        step = (error / torch.linalg.vecdot(direction, product, dim=0)).masked_fill_(finished, 0)
-        solution.addcmul_(direction, step)
-        residual.addcmul_(product, step, value=-1)
-        energy = energy.addcmul(error, step)
-        preconditioned = precondition(residual)
-        error, previous = torch.linalg.vecdot(residual, preconditioned, dim=0), error
-        steps.append(step)
-        ratios.append((error / previous).masked_fill_(finished, 0))
-        direction = preconditioned.addcmul_(direction, ratios[-1])
-        if iteration < min(next_check, limit):
-            continue
+    state = recurrence(multiply, precondition, rhs)
+    first_error, history, next_check, remaining = state.error.clone(), [], 1, 0.0
+    with Replay(state.advance, rhs.device) as advance:
+        for iteration in range(1, max(1, limit) + 1):
+            advance(record=replayable and min(remaining, limit - iteration) >= _WORTH_RECORDING)
+            history.append(state.coefficients.clone())
+            if iteration < min(next_check, limit):
+                continue
 
-        # The only read of the device. The next comes after about half of the iterations that seem to be left.
-        taken = torch.stack(steps)
-        excess = (error * taken.amax(0).clamp_min(1) / goal(energy)).masked_fill_(error <= exhausted, 0)
-        progress = (error / first_error).masked_fill_(finished, 0)
-        worst, reduction, smallest_step, longest_step = torch.stack(
-            [excess.max(), progress.max(), *taken.aminmax()]
-        ).tolist()
-        if not (smallest_step >= 0 and reduction < math.inf):
-            raise Breakdown
-        if worst <= 1:
-            return Solution(solution, residual, taken, torch.stack(ratios), longest_step)
-        remaining = iteration * math.log(worst) / -math.log(reduction) if 0 < reduction < 1 else math.inf
-        if impatient and iteration >= TRIAL_ITERATIONS and iteration + remaining / 2 > limit:
-            break
-        next_check = iteration + (1 if rhs.is_cpu else max(1, int(min(remaining / 2, iteration + 2))))
+            # The only read of the device. The next comes after about half of the iterations that seem to be left.
+            (steps, ratios), finished = torch.stack(history, 1), state.error <= state.exhausted
+            excess = state.error * steps.amax(0).clamp_min(1) / goal(state.energy)
+            largest = torch.stack([excess, state.error / first_error]).masked_fill_(finished, 0).flatten(1).amax(1)
+            worst, reduction, smallest_step, longest_step = torch.stack([*largest, *steps.aminmax()]).tolist()
+            if not (smallest_step >= 0 and reduction < math.inf):
+                raise Breakdown
+            if worst <= 1:
+                return Solution(state.solution, state.residual, steps, ratios, longest_step)
+            remaining = iteration * math.log(worst) / -math.log(reduction) if 0 < reduction < 1 else math.inf
+            if impatient and iteration >= TRIAL_ITERATIONS and iteration + remaining / 2 > limit:
+                break
+            next_check = iteration + (1 if rhs.is_cpu else max(1, int(min(remaining / 2, iteration + 2))))
     raise Unconverged(iteration + remaining)
 
 
-def log_quadratures(solution: Solution, columns: slice) -> Tensor:
-    """zᵀ log(P⁻¹A) z / zᵀz for each of the right-hand sides z in `columns`, by Gauss quadrature. On the CPU."""
-    steps, ratios = (part[:, columns].mT.cpu() for part in (solution.steps, solution.ratios))
-    # A column that has finished continues with a block of the identity, which adds nothing.
-    inverse = torch.where(steps > 0, 1 / steps, 1)
-    coupling = ratios[:, :-1] * (steps[:, 1:] > 0)
-    diagonal = inverse + torch.nn.functional.pad(coupling * inverse[:, :-1], (1, 0))
-    values, vectors = torch.linalg.eigh(
-        torch.diag_embed(diagonal) + torch.diag_embed(coupling.sqrt() * inverse[:, :-1], -1)
-    )
-    return (vectors[:, 0].square() * values.log()).sum(-1)
+def lanczos_spectra(solution: Solution, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+    """For each column, the Lanczos matrix's eigenvalues and eigenvectors, and each residual's growth. On the CPU."""
+    steps, ratios = torch.stack([solution.steps, solution.ratios])[..., columns].cpu().movedim(1, -1)
+    # The Lanczos matrix is B Bᵀ. A column that has finished continues with a block of the identity.
+    diagonal, growth = torch.where(steps > 0, steps, 1).rsqrt(), (ratios[..., :-1] * (steps[..., 1:] > 0)).sqrt()
+    bidiagonal = torch.diag_embed(diagonal) - torch.diag_embed(growth * diagonal[..., :-1], -1)
+    return *torch.linalg.eigh(bidiagonal @ bidiagonal.mT), growth
+
+
+def log_quadratures(solution: Solution, columns: slice) -> Figures:
+    """zᵀ log(P⁻¹A) z / zᵀz for each of the right-hand sides z in `columns`, by Gauss quadrature."""
+    values, vectors, _ = lanczos_spectra(solution, columns)
+    return on_host((vectors[..., 0, :].square() * values.log()).sum(-1))

@@ -53,10 +53,9 @@ class Costs(NamedTuple):
         return self.iteration + size * ((16 * rank + 400 * columns) * self.byte + 4 * rank * columns * self.flop)
 
     def iteration_seconds(self, covariance: Covariance, rank: int, columns: float) -> float:
-        size = covariance.size(-1)
-        return size**2 * covariance.density() * self.entry_seconds(covariance, columns) + self.vector_seconds(
-            size, rank, columns
-        )
+        entries = covariance.shape.numel() * covariance.density()
+        points = covariance.shape[:-1].numel()
+        return entries * self.entry_seconds(covariance, columns) + self.vector_seconds(points, rank, columns)
 
     def cholesky_seconds(self, size: int) -> float:
         return size**2 * (size / 3 * self.large_flop + 20 * self.byte)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
@@ -11,6 +12,21 @@ from torch import Tensor
 
 def widened(operator: LinearOperator) -> LinearOperator:
     return operator if operator.dtype == torch.float64 else operator.type(torch.float64)
+
+
+def each_member(covariance: Covariance) -> list[Covariance]:
+    return [covariance[place] if place else covariance for place in np.ndindex(covariance.batch_shape)]
+
+
+def stacked(values: list[Tensor], batch_shape: torch.Size) -> Tensor:
+    """A batch of the `values` of each member."""
+    return torch.stack(values).unflatten(0, batch_shape) if batch_shape else values[0]
+
+
+def member_positions(covariance: Covariance) -> Tensor | None:
+    """`positions` for a batch."""
+    found = [own for member in each_member(covariance) if (own := member.positions()) is not None]
+    return stacked(found, covariance.batch_shape) if found else None
 
 
 class Features(NamedTuple):
@@ -72,6 +88,10 @@ class Covariance(LinearOperator):
     def num_axes(self) -> int:
         """How many coordinates an entry takes to evaluate."""
         return 0
+
+    def can_replay(self) -> bool:
+        """Whether a product, after the first, is the same launches of ours each time, on this device alone."""
+        return False
 
     def can_iterate(self) -> bool:
         """Whether products are cheap enough for conjugate gradients."""

@@ -38,11 +38,11 @@ class _Estimated(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise no_second_derivative("A log-determinant that was estimated iteratively")
         estimate, covariance, (_, _, *representation) = ctx.estimate, ctx.covariance, ctx.saved_tensors
-        weighted = estimate.solution * by_quadratic
-        left = torch.cat([-weighted, estimate.left * by_logdet], 1)
-        right = torch.cat([estimate.solution, estimate.right], 1)
+        weighted = estimate.solution * by_quadratic.unsqueeze(-2)
+        left = torch.cat([-weighted, estimate.left * by_logdet[..., None, None]], -1)
+        right = torch.cat([estimate.solution, estimate.right], -1)
         slopes = [None] * len(representation)
         if any(ctx.needs_input_grad[4:]):
             with settings.restored(ctx.settings):
                 slopes = covariance._bilinear_derivative(left.to(covariance.dtype), right.to(covariance.dtype))
-        return None, None, (left * right).sum(1), 2 * weighted, *slopes
+        return None, None, (left * right).sum(-1), 2 * weighted, *slopes

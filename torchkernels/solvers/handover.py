@@ -5,14 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from .accuracy import Goal
-from .cholesky import Cholesky
 from .covariance import Covariance
 from .interface import Answer, LogDensity, Solver
 from .iterative import Iterative, TooSlow
 
 
 class Handover(Solver):
-    def __init__(self, iterative: Iterative, cholesky: Cholesky) -> None:
+    def __init__(self, iterative: Iterative, cholesky: Solver) -> None:
         self.current: Solver = iterative
         self.cholesky, self.batch_shape = cholesky, cholesky.batch_shape
 

@@ -9,11 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from linear_operator import settings as linear_settings
 from torch import Tensor
 
 from ..backends.blocked import block_elements
@@ -22,7 +20,7 @@ from .cholesky import half_solve
 from .conjugate_gradients import Breakdown, Unconverged
 from .covariance import Covariance, widened
 from .preconditioner.planning import MAX_SPATIAL_AXES, spread_axes
-from .roots import InverseRoot, inverse_square_root
+from .roots import attempt_draws
 from .surroundings import DESIGNS, Patches, Surroundings
 
 if TYPE_CHECKING:
@@ -47,18 +45,17 @@ class Draws(NamedTuple):
 
 def draw(solver: Iterative) -> Draws:
     normals = solver.noise.new_empty(solver.size, DRAWS).normal_(generator=solver.generator(stream=1))
-    tolerance, cap = _DIRECTION_TOLERANCE / math.sqrt(solver.size), linear_settings.max_cg_iterations.value()
 
     def attempt() -> Draws:
-        root, multiply = InverseRoot(solver.preconditioner), partial(solver._multiply, covariance=solver.covariance)
-        vectors = root.apply(inverse_square_root(root.around(multiply), None, normals, tolerance, cap))
-        products = solver._multiply(vectors, solver.wide_covariance)
-        rounding = solver._error(root.whitening.apply(products - multiply(vectors)))
+        vectors = attempt_draws(solver, normals, _DIRECTION_TOLERANCE / math.sqrt(solver.size), checked=False)
+        products = solver.multiply(vectors, solver.wide_covariance)
+        difference = products - solver.multiply(vectors, solver.covariance)
+        rounding = solver.error(solver.preconditioner.whitening.apply(difference))
         if not (rounding <= _MAX_ROUNDING**2 * solver.size).all():
             raise Breakdown
         return Draws(vectors, products)
 
-    return solver._escalating(attempt)
+    return solver.escalating(attempt)
 
 
 def explained_nearby(
@@ -66,10 +63,10 @@ def explained_nearby(
 ) -> Tensor | None:
     """For the rows of `cross`, or of the identity. NaN where other means, which take `seconds`, are quicker."""
     count = solver.size if cross is None else cross.size(-2)
-    if "draws" not in vars(solver) and seconds(count) < _SOLVES * solver._seconds(DRAWS):
+    if "draws" not in vars(solver) and seconds(count) < _SOLVES * solver.seconds(DRAWS):
         return None
-    positions = solver.covariance.joint_positions()
-    if positions is not None and cross is not None:
+    # Blocks are asked of both. Correlated noise, for one, leaves the observations' covariance without any.
+    if (positions := solver.covariance.joint_positions()) is not None and cross is not None:
         positions = cross.joint_positions()
     axes = None if positions is None else spread_axes(positions[-solver.size :])
     if positions is None or axes is None or len(axes) > MAX_SPATIAL_AXES or not positions.isfinite().all():
@@ -148,7 +145,7 @@ class _Map:
         )
         del plain
         gram = torch.cat(
-            [basis.mT @ solver._multiply(part, solver.wide_covariance) for part in basis.split(DRAWS, 1)], 1
+            [basis.mT @ solver.multiply(part, solver.wide_covariance) for part in basis.split(DRAWS, 1)], 1
         )
         factor, failed = torch.linalg.cholesky_ex(gram)
         if failed:

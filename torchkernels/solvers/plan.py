@@ -1,6 +1,6 @@
 """What the iterative solver keeps of a model from one training step to the next.
 
-Nothing here can make an answer wrong: the solver measures how far the matrix has moved before it uses any of it.
+The solver measures how far the matrix has moved before it uses any of it, so a plan needs no notice of a change.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from .. import memory, settings
 from .estimate import Estimate
+from .figures import Figures, on_device
 from .preconditioner.building import Preconditioner
 from .preconditioner.neighbourhoods import Neighbours
 
@@ -36,23 +37,23 @@ class Anchor(NamedTuple):
     solutions: Tensor
     products: Tensor
     """A @ [solutions, estimate.right]."""
-    samples: Tensor
+    samples: Figures
     """Each probe's log-determinant per point."""
     noise: Tensor
     dtype: torch.dtype
-    fresh_error: float = 0.0
+    fresh_error: Figures = 0.0
     """The bound on the log-determinant's error per point at the last fresh estimate."""
-    scale: float = 1.0
-    """The factor by which the matrix has grown since."""
-    drift: float = 0.0
-    """How far the steps since may have moved them."""
-    offset: float = 0.0
-    """What the log-determinant holds beyond their mean, so that the loss makes no jump."""
-    step: float = 0.0
+    scale: Figures = 1.0
+    """The factor by which the matrix has grown since that estimate."""
+    drift: Figures = 0.0
+    """A measure of the error per point that integrating over the steps since has added to the `samples`."""
+    offset: Figures = 0.0
+    """What the log-determinant holds beyond what the `samples` give, so that the loss makes no jump."""
+    step: Figures = 0.0
     """The length of the step that led here, its change of scale included."""
 
-    def with_offset(self, offset: float) -> Anchor:
-        logdet = self.estimate.logdet + (offset - self.offset)
+    def with_offset(self, offset: Figures) -> Anchor:
+        logdet = self.estimate.logdet + on_device(offset - self.offset, self.noise)
         return self._replace(estimate=self.estimate._replace(logdet=logdet), offset=offset)
 
 
@@ -63,7 +64,7 @@ class Kept:
     preconditioner: Preconditioner
     probes: Tensor
     """The `estimate.right` of the anchors that it is near to."""
-    scale: float
+    scale: Figures
     """Their `scale` when it was built."""
     best_pace: float = math.inf
     """The fewest iterations that it has taken to divide an error by e."""
@@ -72,7 +73,7 @@ class Kept:
 
 @dataclass
 class Plan:
-    """Of one matrix: a model has one for each member of its batch."""
+    """Of one solver: a model has one for each run of members of its batch."""
 
     key: Any = None
     latest: Anchor | None = None
@@ -116,7 +117,7 @@ def next_plan(noise: Tensor, dtype: torch.dtype) -> Plan | None:
     key = noise.shape, noise.device, dtype, modes
     if plans[index].key != key:
         plans[index], history.lowest = Plan(key), math.inf
-    # Members are solved one by one to save memory, so together they keep no more than one may take.
+    # Runs are solved one by one to save memory, so together they keep no more than one may take.
     earlier = [plan.kept for place, plan in plans.items() if place < index and plan.kept]
     if sum(kept.preconditioner.factor.nbytes for kept in earlier) > memory.budget(noise.device) // 2:
         plans[index - 1].kept = None

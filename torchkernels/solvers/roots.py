@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,7 +19,8 @@ from torch.linalg import vecdot
 
 from .. import memory
 from ..errors import SolverError
-from .conjugate_gradients import Breakdown, Map, Solution, Unconverged, conjugate_gradients
+from .conjugate_gradients import Breakdown, Solution, Unconverged, conjugate_gradients, lanczos_spectra
+from .recurrence import Map
 
 if TYPE_CHECKING:
     from .iterative import Iterative
@@ -29,32 +31,28 @@ _BASIS_SHARE = 2  # The Lanczos vectors may take half of the memory budget.
 
 
 @torch.no_grad()
-def inverse_draws(
-    solver: Iterative, normals: Tensor | int, tolerance: float, generator: torch.Generator | None = None
-) -> Tensor:
-    """(n, count) float64 draws with covariance A⁻¹, from (n, count) standard `normals`, or a count and a `generator`.
+def inverse_draws(solver: Iterative, normals: Tensor, tolerance: float) -> Tensor:
+    """(n, count) float64 draws with covariance A⁻¹, from (n, count) standard `normals`.
 
     Each is within `tolerance` of an exact draw, relative and in A's norm. Raises SolverError if that cannot be reached.
     """
-    if isinstance(normals, int):
-        normals = solver.noise.new_empty(solver.size, normals).normal_(generator=generator)
-    given, cap = normals.double(), linear_settings.max_cg_iterations.value()
-
-    def attempt() -> Tensor:
-        root = InverseRoot(solver.preconditioner)
-        narrow, wide = (
-            root.around(lambda vectors, matrix=matrix: solver._multiply(vectors, matrix))  # type: ignore[misc]
-            for matrix in (solver.covariance, solver.wide_covariance)
-        )
-        return root.apply(inverse_square_root(narrow, wide, given, tolerance, cap))
-
     try:
-        return solver._escalating(attempt)
+        return solver.escalating(lambda: attempt_draws(solver, normals.double(), tolerance, checked=True))
     except Unconverged:
         raise SolverError(
-            f"Draws at {solver.size:,} points did not converge in {cap} iterations. Raise "
-            "gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the noise's lower bound."
+            f"Draws at {solver.size:,} points did not converge in {linear_settings.max_cg_iterations.value()} "
+            "iterations. Raise gpytorch.settings.max_cg_iterations, torchkernels.settings.memory_budget or the "
+            "noise's lower bound."
         ) from None
+
+
+def attempt_draws(solver: Iterative, normals: Tensor, tolerance: float, checked: bool) -> Tensor:
+    """With the solver's products as they are. `checked` holds their rounding to the `tolerance` too."""
+    root, cap = InverseRoot(solver.preconditioner), linear_settings.max_cg_iterations.value()
+    narrow, wide = (
+        root.around(partial(solver.multiply, covariance=own)) for own in (solver.covariance, solver.wide_covariance)
+    )
+    return root.apply(inverse_square_root(narrow, wide if checked else None, normals, tolerance, cap))
 
 
 class InverseRoot:
@@ -114,11 +112,7 @@ def inverse_square_root(
 
 def _residual_weights(found: Solution) -> Tensor:
     """(iterations, columns): M^-½ z as a sum of the residuals, which are the Lanczos vectors up to their lengths."""
-    steps, ratios = found.steps.mT.cpu(), found.ratios.mT.cpu()[:, :-1]
-    # The Lanczos matrix is B Bᵀ. A column that has finished continues with a block of the identity.
-    diagonal, growth = torch.where(steps > 0, steps, 1).rsqrt(), (ratios * (steps[:, 1:] > 0)).sqrt()
-    bidiagonal = torch.diag_embed(diagonal) - torch.diag_embed(growth * diagonal[:, :-1], -1)
-    values, vectors = torch.linalg.eigh(bidiagonal @ bidiagonal.mT)
+    values, vectors, growth = lanczos_spectra(found, slice(None))
     weights = (vectors * vectors[:, :1] * values[:, None].rsqrt()).sum(-1)
     lengths = torch.nn.functional.pad(growth, (1, 0), value=1).cumprod(-1)
     return (weights / lengths.where(lengths > 0, math.inf)).mT

@@ -12,7 +12,7 @@ from ..accuracy import require_finite
 from ..conjugate_gradients import Breakdown
 from ..covariance import Covariance
 from .neighbourhoods import Neighbours, find_neighbours
-from .planning import Planner, Progress
+from .planning import SMALL_REMAINDER, Planner, Progress
 from .whitening import Diagonal, Whitening, vecchia
 
 _ROUNDING = {torch.float32: 30 * torch.finfo(torch.float32).eps, torch.float64: 1e-12}
@@ -35,7 +35,7 @@ class Preconditioner:
         known: Neighbours | None,
     ) -> None:
         """`known` are the neighbours of an earlier step, which may still serve."""
-        self.generator, self.size = generator, len(noise)
+        self.generator, self.size = generator, noise.shape[-1]
         jitter = entry_rounding(variances, covariance.dtype)
         noise, planner = noise.maximum(jitter).maximum(variances * _LEAST_NOISE), Planner(covariance, neighbours)
         factor, progress = self._pivoted_cholesky(covariance, variances, noise, jitter, planner)
@@ -49,17 +49,17 @@ class Preconditioner:
                 known if known and serves else find_neighbours(planner.positions, neighbourhood, generator)
             )
             self.whitening = vecchia(covariance, factor, noise + jitter, self.neighbours.groups, neighbourhood)
-            self.seconds += planner.cost.search_seconds(self.size)
+            self.seconds += planner.cost.search_seconds(planner.size)
         self.whitening.whiten_rows(factor)
-        self.factor = factor
-        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        self.factor, self.rank = factor, factor.shape[-2]
+        identity = torch.eye(self.rank, dtype=factor.dtype, device=factor.device)
         # Cholesky reads only the lower triangle.
-        gram, half = identity.clone(), len(factor) // 2
-        gram[:half, :half] += factor[:half] @ factor[:half].mT
-        gram[half:] += factor[half:] @ factor.mT
+        gram, half = identity.repeat(*noise.shape[:-1], 1, 1), self.rank // 2
+        gram[..., :half, :half] += factor[..., :half, :] @ factor[..., :half, :].mT
+        gram[..., half:, :] += factor[..., half:, :] @ factor.mT
         core = torch.linalg.cholesky_ex(gram).L
         self.inverse_core = torch.linalg.solve_triangular(core, identity, upper=False)
-        self.logdet = 2 * (core.diagonal().log().sum() - self.whitening.diagonal.log().sum())
+        self.logdet = 2 * (core.diagonal(dim1=-2, dim2=-1).log().sum(-1) - self.whitening.diagonal.log().sum(-1))
 
     def solve(self, vectors: Tensor) -> Tensor:
         """(I + GᵀG)⁻¹ vectors."""
@@ -69,35 +69,48 @@ class Preconditioner:
 
     def sample(self, count: int) -> Tensor:
         """Columns with covariance I + GᵀG. Random signs estimate traces with less variance than normal numbers."""
-        signs = self.factor.new_empty(self.size + len(self.factor), count).bernoulli_(generator=self.generator) * 2 - 1
-        return signs[: self.size] + (signs[self.size :].mT @ self.factor).mT
+        signs = self.factor.new_empty(*self.factor.shape[:-2], self.size + self.rank, count)
+        own, shared = (signs.bernoulli_(generator=self.generator) * 2 - 1).tensor_split([self.size], -2)
+        return own + (shared.mT @ self.factor).mT
 
     def _pivoted_cholesky(
         self, covariance: Covariance, variances: Tensor, noise: Tensor, jitter: Tensor, planner: Planner
     ) -> tuple[Tensor, Progress]:
-        """F with FᵀF ≈ covariance, of the rank that the `planner` asks for."""
-        factor, residual = noise.new_empty(0, self.size), variances.clamp_min(0)
-        remainder = float((residual / noise).mean())
+        """F with FᵀF ≈ covariance, of the rank that the `planner` asks for. The members of a batch share pivots."""
+        batch_shape, everything = covariance.batch_shape, slice(None)
+        factor, residual = noise.new_empty(*batch_shape, 0, self.size), variances.clamp_min(0)
+        remainder = float((residual / noise).mean(-1).max())
         progress = Progress(0, remainder, remainder)
         while count := planner.next_block(progress):
             # Sampling without replacement, in proportion to the variance that is left.
-            chances = residual / noise / torch.empty_like(noise).exponential_(generator=self.generator)
+            left = residual / noise
+            chances = left.sum_to_size(self.size) / noise.new_empty(self.size).exponential_(generator=self.generator)
             pivots = chances.topk(count).indices
-            rows = covariance._getitem(pivots, slice(None)).to_dense().double()
-            block = torch.addmm(rows, factor[:, pivots].mT, factor, alpha=-1)
-            corner = block[:, pivots]
-            root, failed = torch.linalg.cholesky_ex(corner + torch.diag(jitter[pivots]))
-            if failed:
-                if torch.linalg.cholesky_ex(corner + torch.diag(noise[pivots])).info:
-                    require_finite(covariance=block)
-                    raise Breakdown
+            rows = covariance._getitem(pivots, everything, *[everything] * len(batch_shape)).to_dense().double()
+            block = _less_product(rows, factor[..., pivots].mT, factor)
+            corner = block[..., pivots]
+            root, failed = torch.linalg.cholesky_ex(corner + jitter[..., pivots].diag_embed())
+            failures = int(failed.count_nonzero())
+            if failures and torch.linalg.cholesky_ex(corner + noise[..., pivots].diag_embed()).info.any():
+                require_finite(covariance=block)
+                raise Breakdown
+            if failures == batch_shape.numel():
                 break
             block = torch.linalg.solve_triangular(root.mT, block.mT, upper=True, left=False).mT
-            residual = (residual - torch.linalg.vector_norm(block, dim=0).square()).clamp_min(0)
-            latest = block[-max(1, count // 4) :].square().mean(0)
-            remainder, share = (torch.stack([residual, latest]) / noise).mean(1).tolist()
+            if batch_shape:
+                # A member that has little left would go on to factorise its rounding.
+                block.masked_fill_(((failed != 0) | (left.mean(-1) <= SMALL_REMAINDER))[..., None, None], 0)
+            residual = (residual - torch.linalg.vector_norm(block, dim=-2).square()).clamp_min(0)
+            latest = block[..., -max(1, count // 4) :, :].square().mean(-2)
+            remainder, share = max(
+                (torch.stack([residual, latest], -2) / noise.unsqueeze(-2)).mean(-1).view(-1, 2).tolist()
+            )
             advanced = Progress(progress.rank + count, remainder, progress.remainder, share * self.size)
             if not progress.rank and planner.prefers_neighbours_alone(advanced):
                 break
-            factor, progress = torch.cat([factor, block]), advanced
+            factor, progress = torch.cat([factor, block], -2), advanced
         return factor, progress
+
+
+def _less_product(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return torch.addmm(matrix, left, right, alpha=-1) if matrix.dim() == 2 else matrix - left @ right

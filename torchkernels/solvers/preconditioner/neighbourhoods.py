@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from ...backends.blocked import block_elements
 from ...backends.spatial import Tree, split_into_tiles
+from ..covariance import stacked
 from .neighbours import earlier_neighbours
 
 _NEAR_BOXES = (7, 14, 24)  # Searched around each group, in one, two, and more dimensions.
@@ -43,24 +44,31 @@ class Neighbours(NamedTuple):
         """Whether these are the same points, under lengthscales of nearly the same proportions."""
         if (
             positions.shape != self.positions.shape
-            or self.groups.shape[1] != neighbourhood.size + neighbourhood.members
+            or self.groups.shape[-1] != neighbourhood.size + neighbourhood.members
         ):
             return False
-        now, then = positions.std(0), self.positions.std(0)
+        now, then = positions.std(-2, keepdim=True), self.positions.std(-2, keepdim=True)
         shift, stretch = (positions / now - self.positions / then).abs().max(), now / then
-        return bool((shift <= _MAX_SHIFT) & (stretch.max() <= _MAX_STRETCH * stretch.min()))
+        return bool((shift <= _MAX_SHIFT) & (stretch.amax(-1) <= _MAX_STRETCH * stretch.amin(-1)).all())
 
 
 def find_neighbours(positions: Tensor, neighbourhood: Neighbourhood, generator: torch.Generator) -> Neighbours:
-    if neighbourhood.members > 1:
-        return Neighbours(_coarse_to_fine(positions, neighbourhood, generator), positions)
+    """Members of a batch that have the same points share a search."""
+    search, found = _coarse_to_fine if neighbourhood.members > 1 else _in_random_order, list[Neighbours]()
+    for own in positions.reshape(-1, *positions.shape[-2:]):
+        shared = found and found[-1].serve(own, neighbourhood)
+        found.append(found[-1] if shared else Neighbours(search(own, neighbourhood, generator), own))
+    return Neighbours(stacked([own.groups for own in found], positions.shape[:-2]), positions)
+
+
+def _in_random_order(positions: Tensor, neighbourhood: Neighbourhood, generator: torch.Generator) -> Tensor:
     order = torch.randperm(len(positions), generator=generator, device=positions.device)
     # The search sorts along a few axes, which should hold as much of the spread as they can.
     turned = positions @ torch.linalg.eigh((positions.mT @ positions).cpu()).eigenvectors.to(positions.device)
     near, own = order[earlier_neighbours(turned[order], neighbourhood.size)], order[:, None]
     groups = order.new_empty(len(order), neighbourhood.size + 1)
     groups[order] = torch.cat([near.where(near != own, -1), own], 1)
-    return Neighbours(groups, positions)
+    return groups
 
 
 def _coarse_to_fine(positions: Tensor, neighbourhood: Neighbourhood, generator: torch.Generator) -> Tensor:

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ... import memory
 from ..costs import costs
-from ..covariance import Covariance
+from ..covariance import Covariance, member_positions
 from .neighbourhoods import SCATTERED, SPATIAL, Neighbourhood
 
 MAX_SPATIAL_AXES = 4
 _MAX_SEARCHED_AXES = 64
 _NEGLIGIBLE_SPREAD = 0.05  # Of an axis, relative to the widest.
 
-_TYPICAL_COLUMNS = 16
+TYPICAL_COLUMNS = 16  # The targets and the probes of a training step.
 _FEWEST_ITERATIONS = 5  # No rank saves these.
 _ITERATIONS_PER_ROOT = 10  # Without neighbours, for each unit of √remainder. With them, at most the next.
 _ITERATIONS_PER_ROOT_CONDITIONED = 4
@@ -31,12 +31,12 @@ _BUILDING_SHARE = 0.5  # The rank grows until building takes this share of the t
 _BUILDING_FLOPS = 3  # Times n · rank²: the pivots' updates, the whitening and the core.
 _PLANAR_BENEFIT = 0.5  # In the plane, neighbours leave little for a higher rank to save.
 _STEEP_FALL = 3  # While a block divides the remainder by this, the next is worth this many times as much.
-_SMALL_REMAINDER = 0.25  # Relative to the noise.
+SMALL_REMAINDER = 0.25  # Relative to the noise.
 _ROUGH_REMAINDER = 100  # In the plane, neighbours alone do best if a first block leaves this much.
 
 
 class Progress(NamedTuple):
-    """How far the pivots have come. Variances are relative to the noise."""
+    """How far the pivots have come, in the member that is furthest behind. Variances are relative to the noise."""
 
     rank: int
     remainder: float
@@ -58,16 +58,15 @@ class Outlook(NamedTuple):
 
 class Planner:
     def __init__(self, covariance: Covariance, neighbours: bool) -> None:
-        self.covariance, self.size, self.cost = covariance, covariance.size(-1), costs(covariance.device)
-        positions = covariance.positions() if neighbours else None
+        self.covariance, self.size, self.cost = covariance, covariance.shape[:-1].numel(), costs(covariance.device)
+        positions = member_positions(covariance) if neighbours else None
         axes = None if positions is None else spread_axes(positions)
-        self.positions = None if positions is None or axes is None else positions[:, axes]
-        self.axes = 0 if self.positions is None else self.positions.shape[1]
-        # The factor is copied once as it grows.
-        self.max_rank = min(memory.budget(covariance.device) // (2 * torch.float64.itemsize * self.size), self.size)
+        self.positions = None if positions is None or axes is None else positions[..., axes]
+        self.axes = 0 if self.positions is None else self.positions.shape[-1]
+        self.max_rank = min(affordable_rank(self.size, covariance.device), covariance.size(-1))
 
     def _iteration_seconds(self, rank: int) -> float:
-        return self.cost.iteration_seconds(self.covariance, rank, _TYPICAL_COLUMNS)
+        return self.cost.iteration_seconds(self.covariance, rank, TYPICAL_COLUMNS)
 
     def outlook(self, progress: Progress) -> Outlook:
         rank, remainder, _, gain = progress
@@ -76,7 +75,7 @@ class Planner:
             _FEWEST_ITERATIONS + _ITERATIONS_PER_ROOT * math.sqrt(remainder),
             min(_MAX_SPREAD, _SPREAD_PER_LOG_REMAINDER * math.log1p(remainder)),
         )
-        if not self.axes or remainder <= _SMALL_REMAINDER:
+        if not self.axes or remainder <= SMALL_REMAINDER:
             return plain
         if self.axes <= MAX_SPATIAL_AXES:
             return Outlook(SPATIAL, _SPATIAL_ITERATIONS, _SPATIAL_SPREAD)
@@ -112,7 +111,7 @@ class Planner:
             avoidable *= _STEEP_FALL
         costly = building > _BUILDING_SHARE * avoidable * self._iteration_seconds(rank)
         # Only the first block can tell a smooth kernel under much noise, for which neighbours do little.
-        if (costly and rank) or progress.remainder <= _SMALL_REMAINDER:
+        if (costly and rank) or progress.remainder <= SMALL_REMAINDER:
             return 0
         return count
 
@@ -120,10 +119,17 @@ class Planner:
         return 0 < self.axes <= 2 and first_block.remainder > _ROUGH_REMAINDER
 
 
+def affordable_rank(points: int, device: torch.device) -> int:
+    # The factor is copied once as it grows.
+    return memory.budget(device) // (2 * torch.float64.itemsize * points)
+
+
 def spread_axes(positions: Tensor) -> Tensor | None:
-    """The axes along which the points spread."""
-    if len(positions) <= SPATIAL.size or not positions.shape[1]:
+    """The axes along which the points of any member spread."""
+    size, count = positions.shape[-2:]
+    if size <= SPATIAL.size or not count:
         return None
-    spreads, axes = positions.std(0).topk(min(positions.shape[1], _MAX_SEARCHED_AXES))
-    count = int((spreads > _NEGLIGIBLE_SPREAD * spreads[0]).sum())
+    spreads = positions.std(-2).reshape(-1, count)
+    shares, axes = (spreads / spreads.amax(1, keepdim=True)).nan_to_num(0).amax(0).topk(min(count, _MAX_SEARCHED_AXES))
+    count = int((shares > _NEGLIGIBLE_SPREAD).sum())
     return axes[:count].sort().values if count else None

@@ -8,7 +8,7 @@ from torch.nn.functional import embedding_bag
 
 from ...backends.blocked import block_elements
 from ..conjugate_gradients import Breakdown
-from ..covariance import Covariance
+from ..covariance import Covariance, each_member
 from .neighbourhoods import Neighbourhood
 
 _CACHED_SHARE = 8  # A batch that is this many times smaller than a block stays in the processor's cache.
@@ -25,8 +25,8 @@ class Whitening:
         raise NotImplementedError
 
     def whiten_rows(self, factor: Tensor) -> None:
-        step = max(32, block_elements(factor.device) // factor.shape[1])
-        for block in factor.split(step) if len(factor) else ():
+        step = max(32, block_elements(factor.device) // self.diagonal.numel())
+        for block in factor.split(step, -2) if factor.numel() else ():
             block.copy_(self.apply(block.mT).mT)
 
 
@@ -35,12 +35,12 @@ class Diagonal(Whitening):
         self.diagonal = variances.rsqrt()
 
     def apply(self, vectors: Tensor) -> Tensor:
-        return vectors * self.diagonal[:, None]
+        return vectors * self.diagonal.unsqueeze(-1)
 
     apply_transposed = apply
 
     def whiten_rows(self, factor: Tensor) -> None:
-        factor.mul_(self.diagonal)
+        factor.mul_(self.diagonal.unsqueeze(-2))
 
 
 class _Sparse:
@@ -117,10 +117,38 @@ class _Grouped(Whitening):
         return total
 
 
+class _Batch(Whitening):
+    """The members as the blocks on the diagonal of a `whole`."""
+
+    def __init__(self, whole: Whitening, shape: torch.Size) -> None:
+        self.whole, self.diagonal = whole, whole.diagonal.view(shape)
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return self.whole.apply(vectors.flatten(0, -2)).reshape(vectors.shape)
+
+    def apply_transposed(self, vectors: Tensor) -> Tensor:
+        return self.whole.apply_transposed(vectors.flatten(0, -2)).reshape(vectors.shape)
+
+
 def vecchia(
     covariance: Covariance, factor: Tensor, noise: Tensor, index: Tensor, neighbourhood: Neighbourhood
 ) -> Whitening:
     """Whitens covariance − factorᵀ factor + diag(noise). `index` lists each group's neighbours, then its members."""
+    if not covariance.batch_shape:
+        return _whitening(index, _weights(covariance, factor, noise, index, neighbourhood))
+    parts = zip(each_member(covariance), factor.flatten(0, -3), noise.flatten(0, -2), index.flatten(0, -3), strict=True)
+    weights = torch.cat([_weights(*part, neighbourhood) for part in parts])
+    firsts = torch.arange(0, noise.numel(), noise.shape[-1], device=index.device).view(*noise.shape[:-1], 1, 1)
+    return _Batch(_whitening(index.where(index < 0, index + firsts).flatten(0, -2), weights), noise.shape)
+
+
+def _whitening(index: Tensor, weights: Tensor) -> Whitening:
+    return _Grouped(index, weights) if weights.shape[1] > 1 else _Pointwise(index.clamp_min(0), weights[:, 0])
+
+
+def _weights(
+    covariance: Covariance, factor: Tensor, noise: Tensor, index: Tensor, neighbourhood: Neighbourhood
+) -> Tensor:
     (count, members, ridge), width = neighbourhood, index.shape[1]
     own = torch.eye(width, dtype=noise.dtype, device=noise.device)[count:]
     features, weights, failures = factor.mT.contiguous(), noise.new_empty(len(index), members, width), []
@@ -145,4 +173,4 @@ def vecchia(
         failures.append(failed)
     if torch.cat(failures).any():
         raise Breakdown
-    return _Grouped(index, weights) if members > 1 else _Pointwise(index.clamp_min(0), weights[:, 0])
+    return weights
