@@ -1,7 +1,7 @@
 """A cell's data and parameters, which all libraries share, and the right answers for them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,10 @@ class Problem:
         model.load_state_dict(state or self.state)
         if self.factorised and self.cell.model in ("exact", "trend", "deep", "network"):
             model.kernel = Blockwise(model.kernel)
-        with torch.no_grad(), gpytorch.settings.fast_computations(*[not self.factorised] * 3):
+        # Each matrix of the points' size is factorised. Tasks and inducing points keep their exact shortcuts.
+        size = self.data.y.numel() if self.cell.model == "gradients" else x.shape[-2]
+        exact = gpytorch.settings.max_cholesky_size(size) if self.factorised else nullcontext()
+        with torch.no_grad(), exact:
             yield model
 
     @cached_property
