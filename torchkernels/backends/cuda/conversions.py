@@ -10,7 +10,9 @@ import triton.language as tl
 from .device import float16_scales, halves
 
 ROWS = 32
-_ROWS, _AXES = tl.constexpr(ROWS), tl.constexpr(16)
+DIGITS = 10
+"""The columns that the norms' digits take: 4 for the integers' part, and 6 for the rest."""
+_ROWS, _DIGITS, _AXES = tl.constexpr(ROWS), tl.constexpr(DIGITS), tl.constexpr(16)
 
 
 @triton.jit
@@ -102,23 +104,35 @@ def _sum(left, right, place, digit, unit: tl.constexpr, on_left, on_right):
     _product(left, right, place + 1, units, digit, on_left, on_right)
 
 
+@triton.jit
+def _norm_rest(left, right, place, rest, on_left, on_right):
+    """Six columns. What fractions add to a norm can pass float16's range, so its first digit counts in 2048s."""
+    digit = _rounded(rest / 2048)
+    remainder = rest - 2048 * digit
+    _sum(left, right, place, digit, 2048, on_left, on_right)
+    _sum(left, right, place + 2, remainder, 1, on_left, on_right)
+    _sum(left, right, place + 4, remainder - _rounded(remainder), 1, on_left, on_right)
+
+
 @triton.jit(
-    do_not_specialize=["rows", "padded_rows", "size", "depth", "rest_start", "sides", "precise"],
+    do_not_specialize=["rows", "padded_rows", "size", "depth", "rest_start", "block", "sides", "precise"],
     do_not_specialize_on_alignment=["points", "radii"],
 )
 def distance_operands(
-    points, radii, left, right, units, cuts, reach, rows, padded_rows, size, depth, rest_start, sides, precise
+    points, radii, left, right, units, cuts, reach, rows, padded_rows, size, depth, rest_start, block, sides, precise
 ):
     """Squared distances from float64 points. Bit 0 of `sides` writes the rows' operands, and bit 1 the columns'.
 
     The furthest point is scaled to `reach`. Two groups of columns, from 0 and from `rest_start`, each hold the
-    digits of norms and then blocks of `size`.
+    digits of norms and then blocks of `size`. Unless `precise`, both start with room for all the digits, the last block
+    lies at `rest_start + block`, and the right operand's first group also serves the left one's second.
     """
     batch, row, target_row = _own_rows(padded_rows)
     points += (batch * rows + tl.minimum(row, rows - 1)[:, None]) * size
     step = tl.maximum(tl.load(radii + batch), 1e-15) / reach
     row_sides = sides + tl.zeros((_ROWS,), tl.int32)
     start, is_left, is_right = target_row * depth, row_sides != 2, row_sides != 1
+    shift = tl.where(precise != 0, 0, _DIGITS - 6)
     norm, whole_norm = tl.zeros((_ROWS,), tl.float64), tl.zeros((_ROWS,), tl.float64)
     for first in range(0, size, _AXES):
         axis = first + tl.arange(0, _AXES)[None, :]
@@ -131,24 +145,31 @@ def distance_operands(
         whole_norm += tl.sum(whole * whole, 1)
 
         on_left, on_right = (axis < size) & is_left[:, None], (axis < size) & is_right[:, None]
-        rest = start[:, None] + rest_start + 6 + axis
-        _product(left, right, start[:, None] + 4 + axis, whole, -2 * whole, on_left, on_right)
+        rest = start[:, None] + rest_start + shift + 6 + axis
+        _product(
+            left,
+            right,
+            start[:, None] + tl.where(precise != 0, 4, _DIGITS) + axis,
+            whole,
+            -2 * whole,
+            on_left,
+            on_right,
+        )
         _product(left, right, rest, high, -2 * whole, on_left, on_right)
-        _product(left, right, rest + size, tl.where(precise != 0, whole, x), -2 * high, on_left, on_right)
         if precise != 0:
+            _product(left, right, rest + size, whole, -2 * high, on_left, on_right)
             _product(left, right, rest + 2 * size, low, -2 * whole, on_left, on_right)
             _product(left, right, rest + 3 * size, whole, -2 * low, on_left, on_right)
             _product(left, right, rest + 4 * size, high, -2 * high, on_left, on_right)
+        else:
+            _product(left, right, start[:, None] + rest_start + block + axis, x, -2 * high, on_left, on_right)
 
     digit = tl.floor(whole_norm / 2048)
     _sum(left, right, start, digit, 2048, is_left, is_right)
     _sum(left, right, start + 2, whole_norm - 2048 * digit, 1, is_left, is_right)
-    # The rest of the norm can pass float16's range, so its first digit counts in units of 2048 too.
-    digit = _rounded((norm - whole_norm) / 2048)
-    remainder = norm - whole_norm - 2048 * digit
-    _sum(left, right, start + rest_start, digit, 2048, is_left, is_right)
-    _sum(left, right, start + rest_start + 2, remainder, 1, is_left, is_right)
-    _sum(left, right, start + rest_start + 4, remainder - _rounded(remainder), 1, is_left, is_right)
+    _norm_rest(left, right, start + rest_start + shift, norm - whole_norm, is_left, is_right)
+    if precise == 0:
+        _norm_rest(left, right, start + shift, norm - whole_norm, row_sides == 0, is_right)
     area = tl.zeros((_ROWS,), tl.float64) + step * step
     tl.store(units + target_row, area.to(tl.float32), is_left)
     tl.store(cuts + target_row, ((tl.sqrt(norm) + tl.sqrt(size.to(tl.float64))) * area / 16).to(tl.float32), is_left)

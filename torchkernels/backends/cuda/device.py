@@ -104,31 +104,39 @@ def float16_scales(largest):
 
 
 @triton.jit
+def power_and_rest(x):
+    """x as a power of two, which is not tiny, and the other factor."""
+    if x.dtype == tl.float32:
+        power = float16_scales(x)[1]
+        return power, tl.div_rn(x, power)
+    else:
+        power = (tl.maximum((x.to(tl.int64, bitcast=True) >> 52) & 2047, 29) << 52).to(tl.float64, bitcast=True)
+        return power, x / power
+
+
+@triton.jit
 def halves(x):
     high = x.to(tl.float16)
     return high, (x - high.to(tl.float32)).to(tl.float16)
 
 
 @triton.jit
-def tile_product(tile, operand, WIDTH: tl.constexpr):
+def tile_product(tile, largest, operand, WIDTH: tl.constexpr):
     """tile @ operand, where `operand` points at the rows that `conversions.pack` wrote for the tile's columns.
 
-    In float32 both are split into two float16 halves. Each row of the tile is scaled by its own largest entry, so
+    In float32 both are split into two float16 halves. Each row of the tile is scaled by its `largest` entry, so
     unbounded kernels and far tails keep their relative accuracy.
     """
     row, column = tl.arange(0, tile.shape[1])[:, None], tl.arange(0, WIDTH)[None, :]
     if tile.dtype == tl.float64:
         return tl.dot(computed_once(tile), tl.load(operand + row * WIDTH + column), out_dtype=tl.float64)
     else:
-        scale, unit = float16_scales(tl.max(tl.abs(tile), 1))
-        high, low = halves(tile * scale[:, None])
+        scale, unit = float16_scales(largest)
+        high, low = halves(tile * scale)
         high, low = computed_once(high), computed_once(low)
         operand_high = tl.load(operand + row * (2 * WIDTH) + column)
         operand_low = tl.load(operand + row * (2 * WIDTH) + WIDTH + column)
-        return (
-            tl.dot(high, operand_high, tl.dot(high, operand_low, tl.dot(low, operand_high)))
-            * (unit * 2.0**-28)[:, None]
-        )
+        return tl.dot(high, operand_high, tl.dot(high, operand_low, tl.dot(low, operand_high))) * (unit * 2.0**-28)
 
 
 @triton.jit

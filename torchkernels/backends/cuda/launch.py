@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import hardware
+from ...formula.graph import factors
 from ...formula.slopes import envelopes
 from .. import ranges
 from ..compiled import CompiledTiles, CompilerFailure, stored_arguments, warn_once
@@ -17,7 +18,7 @@ from ..variant import Task
 from . import operands
 from .jit import DoesNotFit, argument_names, launch, require_viable
 from .operands import pad_rows, padded
-from .plans import MIRRORED_SHAPE, Plan, least_shared_memory, plans, tile_shape
+from .plans import MIRRORED_SHAPE, Plan, least_shared_memory, plans, tile_shape, with_resident_rows
 from .terms import TermOperands
 from .variant import PADDING, GPUVariant, TensorCoreTerm
 
@@ -65,7 +66,10 @@ class TritonTiles(CompiledTiles):
         width = plan.width(columns, rhs.dtype)
         # With many axes, adding to memory costs less than computing the distances again for each block of columns.
         looped = plan.uses_dot and columns > width and self.formula.num_axes > _MIN_LOOPED_AXES
-        variant = self._variant(plan, "matmul", width=width, looped_width=looped)
+        # In a sum, parts of either sign may cancel at zero distance.
+        falls = self.formula.decays and self.formula.falling == (factors(self.formula.profile)[1],)
+        peaks = falls and self.rows is self.columns and plan.uses_dot and rhs.dtype == torch.float32
+        variant = self._variant(plan, "matmul", width=width, looped_width=looped, peaks_on_diagonal=peaks)
         if plan.uses_dot:
             arguments = dict(zip(("right", "largest"), operands.pack(rhs, width), strict=True))
         else:
@@ -132,9 +136,9 @@ class TritonTiles(CompiledTiles):
             left, right = map(operands.by_column, cotangent)
             arguments = {"left": left, "right": right, "width": left.shape[1]}
         elif isinstance(cotangent, LowRank):
-            left, right, units, chunks, depth = operands.inner_products(*cotangent)
+            left, right, units, parts, depth = operands.inner_products(*cotangent)
             right[:, m:] = 0
-            variant = self._variant(plan, "low_rank_gradient", moments, wants_rows=wants_rows, cotangent_chunks=chunks)
+            variant = self._variant(plan, "low_rank_gradient", moments, wants_rows=wants_rows, cotangent_sums=parts)
             arguments = {"left": left, "right": right, "units": units, "depth": depth // 16, "used": depth}
         else:
             variant = self._variant(
@@ -181,13 +185,13 @@ class TritonTiles(CompiledTiles):
             guarded = found.distances is not None and (found.distances.needs_cuts or not relaxed)
             if wide or not guarded:
                 columns = (term in summed) * found.num_powers
-                chosen.append(
-                    TensorCoreTerm(index, found.factors.chunks, found.factors.left.shape[-1], guarded, columns)
-                )
+                chosen.append(TensorCoreTerm(index, found.factors.sums, found.factors.left.shape[-1], guarded, columns))
         variant = GPUVariant(
             self.formula, task, self.rows.dtype, shape=MIRRORED_SHAPE, on_tensor_cores=tuple(chosen), **options
         )
         variant = replace(variant, shape=tile_shape(plan, variant, n, self.runs is not None))
+        if plan == Plan() and len(chosen) == 1 and (distances := self._term(chosen[0].term).distances):
+            variant = with_resident_rows(variant, distances.unrolled, self._gpu)
         if least_shared_memory(variant) > self._gpu.shared_memory:
             raise DoesNotFit("its operands exceed the shared memory")
         require_viable(self._gpu, variant)

@@ -1,6 +1,7 @@
 """Rewrites points and vectors as operands that low-precision tensor cores multiply to full precision."""
 
 import math
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -10,23 +11,24 @@ from torch.nn.functional import pad
 from ..interface import ceil_div
 from . import conversions
 from .jit import run
-from .variant import LOOP_CHUNK, PADDING
+from .variant import LOOP_CHUNK, PADDING, Chunk, Sums
 
 _MAX_UNROLLED = 192
 _GRID = 2000  # float16 holds integers to 2048, and float32 the squared distances between such points.
 _MAX_COARSE_RADIUS = 2  # Within it, one float16 digit of fraction loses about as much as float32 arithmetic would.
+_MAX_UNGUARDED_RADIUS = 64  # Its square times 2⁻³⁴ is under a thirtieth of the contract for an entry.
 
 
 class Factors(NamedTuple):
     """A matrix as units · left @ rightᵀ, with one unit per row.
 
-    The columns are multiplied in `chunks`, in order, or by a loop if there are none. Those from `used` on are zeros.
+    The columns from `used` on are zeros.
     """
 
     left: Tensor
     right: Tensor
     units: Tensor
-    chunks: tuple[int, ...]
+    sums: Sums
     used: int
 
 
@@ -37,6 +39,8 @@ class Distances(NamedTuple):
     cuts: Tensor
     needs_cuts: bool
     """Whether the loss can matter even to a smooth kernel."""
+    unrolled: Sums = ()
+    """What may stand for the factors' loop, where shared memory holds all of a tile's left operand."""
 
 
 class Packed(NamedTuple):
@@ -81,12 +85,23 @@ def _convert(kernel: Any, target: Tensor, *arguments: Any) -> None:
     run(kernel, target.shape[:-1].numel() // conversions.ROWS, *arguments)
 
 
-def _layout(dtype: torch.dtype, *sizes: int) -> tuple[list[int], tuple[int, ...]]:
+def _layout(dtype: torch.dtype, *sizes: int) -> tuple[list[int], Sums]:
     """The padded widths of groups of columns, and their chunks. No chunk mixes two groups."""
     looped = sum(sizes) * dtype.itemsize > 2 * _MAX_UNROLLED
     multiple = LOOP_CHUNK if looped else 16
     widths = [ceil_div(size, multiple) * multiple for size in sizes]
-    return widths, () if looped else tuple(chunk for width in widths for chunk in (128, 64, 32, 16) if width & chunk)
+    groups = zip(accumulate(widths, initial=0), widths, strict=False)
+    return widths, () if looped else (
+        tuple(chunk for start, width in groups for chunk in _chunks(start, start, width)),
+    )
+
+
+def _chunks(left: int, right: int, width: int) -> tuple[Chunk, ...]:
+    """Triton multiplies only powers of two. `width` is a multiple of 16."""
+    sizes = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
+    return tuple(
+        Chunk(left + at, right + at, size) for at, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+    )
 
 
 def _zeros(points: Tensor, depth: int) -> Tensor:
@@ -97,16 +112,16 @@ def inner_products(left: Tensor, right: Tensor) -> Factors:
     """left @ rightᵀ. float32 is scaled into float16's range, and split into two halves."""
     size = left.shape[-1]
     if left.dtype == torch.float64:
-        (depth,), chunks = _layout(left.dtype, size)
+        (depth,), sums = _layout(left.dtype, size)
         left, right = (pad_rows(pad(side, (0, depth - size))) for side in (left, right))
-        return Factors(left, right, left.new_ones(left.shape[:2]), chunks, depth)
-    (depth,), chunks = _layout(torch.float16, 3 * size)
+        return Factors(left, right, left.new_ones(left.shape[:2]), sums, depth)
+    (depth,), sums = _layout(torch.float16, 3 * size)
     targets, largest = [_zeros(side, depth) for side in (left, right)], torch.linalg.vector_norm(right, math.inf, 1)
     units = left.new_empty(targets[0].shape[:2])
     for side, (source, target) in enumerate(zip((left, right), targets, strict=True)):
         sizes = source.shape[1], target.shape[1], size, depth, side
         _convert(conversions.split, target, source.contiguous(), largest.contiguous(), target, units, *sizes)
-    return Factors(targets[0], targets[1], units, chunks, depth)
+    return Factors(targets[0], targets[1], units, sums, depth)
 
 
 def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype, smooth: bool) -> Distances | None:
@@ -130,14 +145,22 @@ def squared_distances(left: Tensor, right: Tensor, dtype: torch.dtype, smooth: b
         )
         return Distances(factors, pad_rows(left_norms * 1e-3), radius**2 > 200)
 
-    (exact, rest), chunks = _layout(torch.float16, 4 + size, 6 + 5 * size)
-    # Only a loop can stop early without being compiled again.
-    precise = bool(chunks) or not smooth or radius > _MAX_COARSE_RADIUS
+    (exact, rest), sums = _layout(torch.float16, 4 + size, 6 + 5 * size)
+    # Shallow operands are compiled whole, so they stay precise and never need compiling again.
+    precise = bool(sums) or not smooth or radius > _MAX_COARSE_RADIUS
+    block, used = size, exact + rest
+    unrolled: Sums = ()
+    if not precise:
+        block, last = (ceil_div(width, 16) * 16 for width in (conversions.DIGITS + size, size))
+        exact, rest = (ceil_div(width, LOOP_CHUNK) * LOOP_CHUNK for width in (block, block + last))
+        used = exact + block + size
+        # The right operand's second block repeats its first, so a tile need only hold that.
+        unrolled = _chunks(0, 0, block), _chunks(exact, 0, block) + _chunks(exact + block, exact + block, last)
     targets = [_zeros(side, exact + rest) for side in (left, right)]
     units, cuts = (left.new_empty(targets[0].shape[:2], dtype=dtype) for _ in range(2))
     for points, sides in [(left, 3)] if right is left else [(left, 1), (right, 2)]:
         target = targets[sides // 2]
-        sizes = _GRID - size**0.5, points.shape[1], target.shape[1], size, exact + rest, exact, sides, int(precise)
-        _convert(conversions.distance_operands, target, points.contiguous(), radii, *targets, units, cuts, *sizes)
-    factors = Factors(targets[0], targets[1], units, chunks, exact + (rest if precise else 6 + 2 * size))
-    return Distances(factors, cuts, radius > 64)
+        sizes = points.shape[1], target.shape[1], size, exact + rest, exact, block, sides, int(precise)
+        outputs = *targets, units, cuts
+        _convert(conversions.distance_operands, target, points.contiguous(), radii, *outputs, _GRID - size**0.5, *sizes)
+    return Distances(Factors(targets[0], targets[1], units, sums, used), cuts, radius > _MAX_UNGUARDED_RADIUS, unrolled)

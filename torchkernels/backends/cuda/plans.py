@@ -1,5 +1,6 @@
 """The ways to run a tile loop on a GPU, from the quickest to the one that needs least."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -8,13 +9,14 @@ import torch
 from ...formula.terms import Formula
 from ...hardware import GPU
 from ..interface import TILE
-from .variant import LOOP_CHUNK, MAX_UNROLLED_AXES, GPUVariant, Shape, moment_width
+from .variant import MAX_UNROLLED_AXES, GPUVariant, Shape, Sums, moment_width, right_depth
 
 _WARP = 32
 _PLAIN_TILES = ((4, 8), (4, 4), (2, 8), (2, 4), (1, 4), (1, 2), (1, 1))  # The rows of a thread, and the columns.
 _PLAIN_REGISTERS = 176  # Of a thread's 255. With this, scripts/compile_sweep.py finds no spills.
 _TABLE_LINES = 4  # A table's coefficients and their addresses.
 _TENSOR_MEMORY = 10  # On this major capability, Triton 3.6 fails on float64 products of 64 rows or more.
+_READS_SHARED_ROWS = 9  # On this one, tensor cores take the left operand from shared memory, and not from registers.
 MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
 
 
@@ -85,6 +87,23 @@ def _tuned_shape(variant: GPUVariant, n: int, sparse: bool) -> Shape:
     return Shape(TILE if sparse or narrow or n <= TILE else 128, 8, 1, rows_last=True)
 
 
+def with_resident_rows(variant: GPUVariant, unrolled: Sums, gpu: GPU) -> GPUVariant:
+    """With its one term's loop unrolled, if a tile's left operand can then stay in shared memory.
+
+    The loop reads that operand again for every tile. At 128 axes it takes 16 bytes a pair from L2, and this 4.3.
+    """
+    if not (unrolled and variant.shape.warps == 8 and gpu.capability[0] == _READS_SHARED_ROWS):
+        return variant
+    (term,), shape = variant.on_tensor_cores, variant.shape
+    left = shape.rows * sum(chunk.size for chunks in unrolled for chunk in chunks) * 2
+    for columns in (64, 32):
+        if left + shape.stages * columns * (right_depth(unrolled) * 2 + variant.width * 4) <= gpu.shared_memory:
+            return replace(
+                variant, shape=shape._replace(columns=columns), on_tensor_cores=(term._replace(sums=unrolled),)
+            )
+    return variant
+
+
 def _plain_shape(variant: GPUVariant, most_rows: int) -> Shape:
     """One warp, with the largest tile that its registers hold."""
     shapes = [
@@ -115,7 +134,7 @@ def least_shared_memory(variant: GPUVariant) -> int:
     shape, size = variant.shape, 2 if variant.dtype == torch.float32 else 8
     if shape.rows_last:
         return 0
-    depths = [sum(term.chunks) or LOOP_CHUNK for term in variant.on_tensor_cores]
-    depths += [sum(variant.cotangent_chunks) or LOOP_CHUNK] if variant.task == "low_rank_gradient" else []
+    depths = [right_depth(term.sums) for term in variant.on_tensor_cores]
+    depths += [right_depth(variant.cotangent_sums)] if variant.task == "low_rank_gradient" else []
     widths = [variant.width, *(moment_width(term.moments) for term in variant.on_tensor_cores if term.moments)]
     return (shape.stages - 1) * shape.columns * (sum(depths) * size + sum(widths) * variant.dtype.itemsize)

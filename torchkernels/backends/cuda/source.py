@@ -8,12 +8,12 @@ import re
 
 import torch
 
-from ...formula.graph import Expr, factors
+from ...formula.graph import Expr, factors, quantity
 from ...formula.strides import axis_sums
 from ...formula.terms import ADJOINT, TermGradient
 from ..interface import TILE
 from .tile import Tile
-from .variant import PADDING, GPUVariant, moment_width
+from .variant import PADDING, GPUVariant, moment_width, right_depth
 
 _POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "largest", "units", "mirror", "offsets", "bounds")
 _TERM_POINTERS = ("left", "right", "units", "cuts", "moments", "largest")
@@ -111,6 +111,10 @@ class _Tasks(Tile):
         tile = self.as_tile(self.evaluate([varying])[0], varying)
         with self.before_the_loop():
             (scale,) = self.evaluate([uniform])
+            peak = None
+            if variant.peaks_on_diagonal:
+                zero = self.hoist(f"tl.full((), 0, {self.float})")
+                (peak,) = self.evaluate([varying], dict.fromkeys(map(quantity, range(len(variant.terms))), zero))
         target = self.hoist("out + (part * n + i) * width")
         if variant.width > 1 and variant.shape.rows_last:
             first = f"(batch * tl.cdiv(width, {variant.width}) + block) * {variant.width}"
@@ -134,7 +138,9 @@ class _Tasks(Tile):
                 beyond = f"j >= first_row + {variant.shape.rows}"
                 self.line(f"tl.atomic_add(mirror + batch * padded_m + j, {sums}, {beyond}, sem='relaxed')")
         else:
-            self.product(tile, "right", "largest", "width", variant.width, variant.looped_width, target, "1", scale)
+            self.product(
+                tile, "right", "largest", "width", variant.width, variant.looped_width, target, "1", scale, peak
+            )
 
     def product(
         self,
@@ -147,13 +153,17 @@ class _Tasks(Tile):
         target: str,
         stride: str,
         scale: str,
+        peak: str | None = None,
     ) -> None:
-        """Adds scale · tile @ operand to the `columns` outputs of each row, which start at `target`."""
+        """Adds scale · tile @ operand to the `columns` outputs of each row, which start at `target`.
+
+        A `peak` that every row is known to reach saves the search for each tile's largest entries.
+        """
         blocks, row_length = f"tl.cdiv({columns}, {width})", width * (1 if self.variant.dtype == torch.float64 else 2)
 
         def multiply(block: str) -> str:
             start = f"{operand} + ((batch * {blocks} + {block}) * padded_m + first_column) * {row_length}"
-            return f"tile_product({tile}, {start}, {width})"
+            return f"tile_product({tile}, {peak or f'tl.max(tl.abs({tile}), 1)[:, None]'}, {start}, {width})"
 
         def output(block: str, value: str) -> str:
             column = f"({block} * {width} + tl.arange(0, {width}))"
@@ -196,8 +206,8 @@ class _Tasks(Tile):
                 self.line(f"{total} += {left} * {right}")
             return total
         if self.variant.task == "low_rank_gradient":
-            chunks = self.variant.cotangent_chunks
-            return self.factored("", chunks, sum(chunks) or "(depth * 16)")
+            sums = self.variant.cotangent_sums
+            return self.let(" * ".join(self.factored("", sums, right_depth(sums) if sums else "(depth * 16)")))
         row, column = (
             f"tl.minimum(i, n - 1){self.per_row}.to(tl.int64)",
             f"tl.minimum(j, m - 1){self.per_column}.to(tl.int64)",

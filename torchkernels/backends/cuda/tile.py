@@ -1,17 +1,23 @@
 """Writes the Triton source that computes a formula on one tile: rows `i` and columns `j`."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, reduce
 
 import torch
 
-from ...formula.graph import WEIGHT, Expr, X, Y, ordered, quantity
+from ...formula.graph import WEIGHT, Expr, X, Y, multiply, ordered, quantity, rewrite
 from ...formula.primitives import PRIMITIVES, lower
 from ...formula.strides import strided
 from ...formula.terms import TOTAL, Term
 from ..variant import without_shared_weight
 from .lines import Lines
-from .variant import LOOP_CHUNK, MAX_UNROLLED_AXES, GPUVariant
+from .variant import LOOP_CHUNK, MAX_UNROLLED_AXES, GPUVariant, Sums
+
+
+def _with_one_constant(found: Expr) -> Expr:
+    return multiply(*found.args) if found.op == "mul" and all(arg.op == "constant" for arg in found.args) else found
 
 
 class Tile(Lines):
@@ -21,6 +27,8 @@ class Tile(Lines):
         super().__init__()
         self.variant, self.formula = variant, variant.formula
         self.known: dict[Expr, str] = {}
+        self.unscaled: dict[Expr, tuple[str, str]] = {}
+        """Distances as the magnitude of a tile times a factor that the column loop does not change."""
         self.float = str(variant.dtype).replace("torch", "tl")
         self.operand = "tl.float16" if variant.dtype == torch.float32 else self.float
         rows, columns, rows_last = variant.shape.rows, variant.shape.columns, variant.shape.rows_last
@@ -35,13 +43,18 @@ class Tile(Lines):
             self.term(index, term)
 
     def evaluate(self, roots: Sequence[Expr], given: Mapping[Expr, str] | None = None) -> list[str]:
-        roots = [lower(root, "triton", self.variant.dtype) for root in roots]
+        roots = [rewrite(lower(root, "triton", self.variant.dtype), _with_one_constant) for root in roots]
         names = ChainMap({}, dict(given or {}), self.known)
         for found in ordered(roots):
             if found.op == "constant":
                 names[found] = self.hoist(f"tl.full((), float('{found.data!r}'), {self.float})")
             elif found.op == "lookup":
                 names[found] = self.let(f"gather(parameters + small_integer({names[found.args[0]]}) + {found.data[0]})")
+            elif found.op == "mul" and found.args[0].op == "constant" and not given and found.args[1] in self.unscaled:
+                # One multiplication serves both factors. The magnitude and the sign take no instruction.
+                (tile, factor), constant = self.unscaled[found.args[1]], found.args[0]
+                sign = math.copysign(1, constant.data)
+                names[found] = self.let(f"tl.abs({tile} * ({factor} * {names[constant]})) * {sign}")
             elif found.args and found.op != "beside":
                 names[found] = self.let(str(PRIMITIVES[found.op].triton).format(*[names[arg] for arg in found.args]))
         return [names[root] for root in roots]
@@ -71,7 +84,9 @@ class Tile(Lines):
             with self.block(f"for {name} in range({term.size}):"):
                 yield name, leaves(name)
 
-    def reduce(self, total: str, term: Term, unroll: bool) -> None:
+    def reduce(self, total: str, term: Term, unroll: bool) -> str | None:
+        """Leaves the term in `total`, but for the factor that it may return."""
+
         def anchored(value: str) -> str:
             if self.variant.shape.rows_last:
                 return value
@@ -83,54 +98,65 @@ class Tile(Lines):
 
         self.line(f"{total} = {anchored(f'tl.full({self.tile}, {term.initial}, {self.float})')}")
         # A shared weight's power of two scales each point exactly, and the rest of it waits until after the sum.
-        few = unroll and term.size <= MAX_UNROLLED_AXES and self.variant.dtype == torch.float32
+        few = unroll and term.size <= MAX_UNROLLED_AXES
         plain = without_shared_weight(term) if few and not self.variant.wants_rows else None
         if plain:
             weight = self.hoist(f"tl.load(parameters + {term.weight})")
-            power, term = self.hoist(f"float16_scales({weight})[1]"), plain
+            power, rest, term = *(self.hoist(f"power_and_rest({weight})[{part}]") for part in (0, 1)), plain
         for axis, leaves in self.axes(term, unroll):
             if plain:
                 leaves = {X: self.hoist(f"{leaves[X]} * {power}"), Y: self.let(f"{leaves[Y]} * {power}")}
             (value,) = self.evaluate([term.element if axis == 0 else term.step], leaves | {TOTAL: total})
             self.line(f"{total} = {anchored(value) if axis == 0 else value}")
-        if plain:
-            rest = self.hoist(f"tl.div_rn({weight}, {power})")
-            self.line(f"{total} *= {self.hoist(f'{rest} * {rest}')}")
+        return self.hoist(f"{rest} * {rest}") if plain else None
 
-    def factored(self, suffix: str, chunks: tuple[int, ...], depth: int | str) -> str:
-        """One tile of `operands.Factors`."""
+    def factored(self, suffix: str, sums: Sums, depth: int | str) -> tuple[str, str]:
+        """One tile of `operands.Factors`, and its rows' units."""
         left = self.hoist(f"left{suffix} + (batch * padded_n + i[:, None]) * {depth}")
         right = self.let(f"right{suffix} + (batch * padded_m + first_column) * {depth}")
-        total = self.let(f"tl.zeros({self.tile}, {self.float})")
+        zeros = f"tl.zeros({self.tile}, {self.float})"
 
-        def chunk(start: int | str, size: int) -> tuple[str, str]:
-            place = f"{start} + tl.arange(0, {size})"
-            return (
-                f"tl.load({left} + ({place})[None, :])",
-                f"tl.load({right} + lane[None, :] * {depth} + ({place})[:, None])",
-            )
+        def load_left(start: int | str, size: int) -> str:
+            return f"tl.load({left} + ({start} + tl.arange(0, {size}))[None, :])"
 
-        for place, size in enumerate(chunks):
-            a, b = chunk(sum(chunks[:place]), size)
-            self.line(f"{total} = tl.dot({self.hoist(a)}, {b}, {total}, out_dtype={self.float})")
-        if not chunks:
+        def load_right(start: int | str, size: int) -> str:
+            return f"tl.load({right} + lane[None, :] * {depth} + ({start} + tl.arange(0, {size}))[:, None])"
+
+        def added(part: str, total: str) -> str:
+            # Tensor cores truncate when they accumulate, and Triton would hand a plain sum to them.
+            return f"tl.fma({part}, tl.full({self.tile}, 1, {self.float}), {total})"
+
+        loaded = cache(lambda start, size: self.let(load_right(start, size)))
+        parts = [self.let(zeros) for _ in sums]
+        for part, chunks in zip(parts, sums, strict=True):
+            for chunk in chunks:
+                operands = f"{self.hoist(load_left(chunk.left, chunk.size))}, {loaded(chunk.right, chunk.size)}"
+                self.line(f"{part} = tl.dot({operands}, {part}, out_dtype={self.float})")
+        total = self.let(reduce(added, parts) if parts else zeros)
+        if not sums:
             start = self.name()
             with self.block(f"for {start} in range(0, used{suffix}, {LOOP_CHUNK}):"):
-                # Tensor cores truncate when they accumulate, so long sums are added up outside them.
-                product = self.let("tl.dot({}, {}, out_dtype={})".format(*chunk(start, LOOP_CHUNK), self.float))
-                self.line(f"{total} = tl.fma({product}, tl.full({self.tile}, 1, {self.float}), {total})")
-        return self.let(f"{total} * {self.hoist(f'tl.load(units{suffix} + batch * padded_n + i)[:, None]')}")
+                operands = f"{load_left(start, LOOP_CHUNK)}, {load_right(start, LOOP_CHUNK)}"
+                self.line(f"{total} = {added(f'tl.dot({operands}, out_dtype={self.float})', total)}")
+        if self.variant.dtype == torch.float64:
+            return total, "1"
+        return total, self.hoist(f"tl.load(units{suffix} + batch * padded_n + i)[:, None]")
 
     def term(self, index: int, term: Term) -> None:
-        total = f"term{index}"
+        total = self.known[quantity(index)] = f"term{index}"
         core = next((core for core in self.variant.on_tensor_cores if core.term == index), None)
         if core is None:
-            self.reduce(total, term, self.variant.shape.unrolled)
+            factor = self.reduce(total, term, self.variant.shape.unrolled)
+            tile = self.let(total)
         else:
-            product = self.factored(str(index), core.chunks, core.depth)
-            self.line(f"{total} = tl.abs({product})" if term.distance else f"{total} = {product}")
-            if core.guarded:
-                cuts = self.hoist(f"tl.load(cuts{index} + batch * padded_n + i)")
-                with self.block(f"if tl.min(tl.min({total}, 1) - {cuts}) <= 0:"):
-                    self.reduce(total, term, unroll=False)
-        self.known[quantity(index)] = total
+            tile, factor = self.factored(str(index), core.sums, core.depth)
+        if factor:
+            self.line(
+                f"{total} = tl.abs({tile} * {factor})" if core and term.distance else f"{total} = {tile} * {factor}"
+            )
+        if factor and term.distance and not (core and core.guarded):
+            self.unscaled[quantity(index)] = tile, factor
+        if core and core.guarded:
+            cuts = self.hoist(f"tl.load(cuts{index} + batch * padded_n + i)")
+            with self.block(f"if tl.min(tl.min({total}, 1) - {cuts}) <= 0:"):
+                self.reduce(total, term, unroll=False)

@@ -12,11 +12,28 @@ LOOP_CHUNK = 64
 MAX_UNROLLED_AXES = 12
 
 
+class Chunk(NamedTuple):
+    """One product on tensor cores: `size` columns of each operand, from `left` and from `right` on."""
+
+    left: int
+    right: int
+    size: int
+
+
+Sums = tuple[tuple[Chunk, ...], ...]
+"""Tensor cores add up the chunks of each sum, and the sums are added outside them. None at all stands for a loop."""
+
+
+def right_depth(sums: Sums) -> int:
+    """How many of the right operand's columns are held at a time."""
+    return sum(size for _, size in {chunk[1:] for chunks in sums for chunk in chunks}) or LOOP_CHUNK
+
+
 class TensorCoreTerm(NamedTuple):
     """A term that tensor cores compute."""
 
     term: int
-    chunks: tuple[int, ...]
+    sums: Sums
     depth: int
     guarded: bool
     """Whether tiles with a near pair are recomputed from differences."""
@@ -45,9 +62,11 @@ class GPUVariant(Variant):
     """The right-hand columns of one product."""
     looped_width: bool = False
     """Whether one program takes all right-hand columns in turn, rather than one block of them."""
-    cotangent_chunks: tuple[int, ...] = ()
+    cotangent_sums: Sums = ()
     symmetrised: bool = False
     """Whether a stored cotangent is added to its transpose."""
+    peaks_on_diagonal: bool = False
+    """Whether the largest entry of every row is the one at zero distance."""
     mirrored: bool = False
     """Whether each tile of a symmetric matrix also stands for its transpose. For one right-hand column."""
 
