@@ -38,6 +38,12 @@ for n, m in ((1, 5), (333, 77), (2501, 0)):
     ]
     assert max(map(relative_error, *results)) < 1e-4
 
+# Where only parameters take a gradient, each rank visits its rows' tiles above the diagonal.
+kernel, (x, w) = tk.MaternKernel(ard_num_dims=3).double(), torch.randn(2, 1501, 3, dtype=torch.float64)
+with shared:
+    ours = gps.gradient((w * (kernel(x) @ x)).sum(), kernel)
+assert relative_error(ours, gps.gradient((w * (kernel(x).to_dense() @ x)).sum(), kernel)) < 1e-10
+
 alone = [dist.new_group([member]) for member in (0, 1)][rank]
 if rank:
     # This rank's machine would decide otherwise.

@@ -198,13 +198,17 @@ def test_a_shared_lengthscale_at_any_scale_of_the_data(scale, on):
     assert (kernel(x).to_dense() - (-torch.cdist(scaled, scaled).square() / 2).exp()).abs().max() < 1e-5
 
 
-@pytest.mark.parametrize("name", ["Matern-5/2", "Polynomial", "Composite", "Wavelet-lopsided"])
-def test_gradients_in_the_parameters_from_half_of_the_tiles(name, monkeypatch):
-    monkeypatch.setattr("torchkernels.backends.cpu.launch._MIN_HALVED_WORK", 0)
-    kernel, x = CASES[name].make(3, batch_shape=torch.Size([2])).double(), torch.randn(301, 3).double()
-    left, right = torch.randn(2, 2, 301, 4).double()
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "numba") for name in ("Matern-5/2", "Polynomial", "Composite", "Wavelet-lopsided")), ("RBF", "triton")],
+)
+def test_gradients_in_the_parameters_from_half_of_the_tiles(name, backend, monkeypatch, tensor_cores):
+    monkeypatch.setattr("torchkernels.backends.halves.MIN_PAIRS", {"cpu": 0, "cuda": 0})
+    on, d = device_of(backend), 3 if backend == "numba" else 5
+    kernel, x = CASES[name].make(d, batch_shape=torch.Size([2])).to(on).double(), torch.randn(301, d).to(on).double()
+    left, right = torch.randn(2, 2, 301, 4).to(x)
     expected = CASES[name].reference(kernel, x.unsqueeze(-2), x.unsqueeze(-3))
-    with tk.settings.backend("numba"):
+    with tk.settings.backend(backend):
         actual = gps.gradient((left * (kernel(x) @ right)).sum(), kernel)
     assert relative_error(actual, gps.gradient((left * (expected @ right)).sum(), kernel)) < 1e-10
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from copy import copy
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .. import settings
 from ..private import is_efficient_zero
+from . import halves
 from .blocked import BlockedTiles
 from .elementwise import indices_on
 from .interface import TILE, Cotangent, Gradient, LowRank, Runs, Stored, Tiles, ceil_div
@@ -102,11 +104,18 @@ class CompiledTiles(Tiles):
     def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
         if not (wants_rows or self.formula.learnable):
             return torch.zeros_like(self.parameters), None
+        if self.runs is None and halves.pays(self, cotangent, wants_rows):
+            return halves.gradient(self._gradient_over, cotangent), None
         by_rows = isinstance(cotangent, Stored) and cotangent.matrix.stride(1) > cotangent.matrix.stride(2)
         if by_rows and not wants_rows and self.shape[2] >= TILE:
             return self.transposed._gradient(cotangent.transposed(), wants_rows)
         sums, count = self._row_gradients(cotangent, wants_rows), len(self.formula.learnable)
         return self._in_all_parameters(sums[..., :count].sum(1)), sums[..., count:] if wants_rows else None
+
+    def _gradient_over(self, runs: Runs, cotangent: LowRank) -> Tensor:
+        part = copy(self)  # It shares the operands that have been prepared.
+        part.runs = runs
+        return part._gradient(cotangent, False)[0]
 
     def _tangents(self, rhs: Tensor) -> Tensor:
         ones = rhs.new_ones(*self.shape[:2], 1)
@@ -132,7 +141,7 @@ class CompiledTiles(Tiles):
         """What every tile loop reads besides the points, by the names that the generators use."""
         (_, n, m), (runs, splits) = self.shape, self.schedule(wanted_splits)
         sizes = {"n": n, "m": m, "splits": splits, "sparse": int(self.runs is not None)}
-        return {"parameters": self.parameters, **runs._asdict(), **sizes}
+        return {"parameters": self.parameters, "offsets": runs.offsets, "bounds": runs.bounds, **sizes}
 
 
 def stored_arguments(cotangent: Stored) -> dict[str, Any]:

@@ -13,7 +13,8 @@ TILE = 64
 """Points per tile: the unit in which work is sorted, skipped and shared."""
 
 
-class Runs(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Runs:
     """The columns to visit. Group g covers each [start, stop) in `bounds[offsets[g]:offsets[g + 1]]`.
 
     A group is a tile of rows when tiles are skipped, and otherwise one of the parts into which the columns are split.
@@ -21,6 +22,11 @@ class Runs(NamedTuple):
 
     offsets: Tensor
     bounds: Tensor
+
+    @cached_property
+    def pairs(self) -> int:
+        """How many are visited, where a group is a tile of rows."""
+        return int(self.bounds.diff().sum()) * TILE
 
 
 class LowRank(NamedTuple):
@@ -88,11 +94,7 @@ class Tiles:
     @property
     def density(self) -> float:
         """The work of a product, as a fraction of that of visiting every pair."""
-        return 1.0 if self.runs is None else self._visited / (self.shape[1] * self.shape[2])
-
-    @cached_property
-    def _visited(self) -> int:
-        return int(self.runs.bounds.diff().sum()) * TILE if self.runs else 0
+        return 1.0 if self.runs is None else self.runs.pairs / (self.shape[1] * self.shape[2])
 
     @property
     def transposed(self) -> Self:

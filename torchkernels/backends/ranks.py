@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import sharing
-from .interface import Cotangent, Gradient, LowRank, Tiles
+from . import halves, sharing
+from .interface import Cotangent, Gradient, LowRank, Runs, Tiles
 from .pieces import make_tiles
 
 
@@ -37,7 +37,13 @@ class OwnRows(Tiles):
     def tangents(self, rhs: Tensor) -> Tensor:
         return self._placed(self._own.tangents(rhs) if len(self._index) else None, self.formula.num_parameters)
 
+    def _gradient_over(self, runs: Runs, cotangent: LowRank) -> Tensor:
+        tiles = make_tiles(self.backend, self.formula, self.parameters, self._own.rows, self.columns, runs)
+        return tiles.gradient(cotangent, False)[0]
+
     def gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
+        if len(self._index) and self.shape[0] == 1 and halves.pays(self, cotangent, wants_rows):
+            return halves.gradient(self._gradient_over, cotangent, self._index), None
         left, right = cotangent.tensors()
         parameter_slopes, point_slopes = torch.zeros_like(self.parameters), None
         if len(self._index):

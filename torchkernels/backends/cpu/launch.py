@@ -1,6 +1,5 @@
 """Runs the CPU's tile loops on torch's number of threads."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ... import memory
 from ..compiled import CompiledTiles, stored_arguments
-from ..interface import TILE, Cotangent, Gradient, LowRank, Runs, ceil_div
+from ..interface import TILE, Cotangent, LowRank, ceil_div
 from ..variant import Task
 from .jit import compiled, register_shape
 from .threads import run_together
@@ -20,7 +19,6 @@ _PROFILE_COST = 16
 _ROW_COST = 16  # In pairs: moving a row into the lanes and out, or leaving most of a register empty.
 _WORK_PER_THREAD = 2**22  # Less does not repay waking a thread.
 _WORK_PER_CALL = 2**31  # For each thread. Python gets control back this often, so that Ctrl-C is prompt.
-_MIN_HALVED_WORK = 2**25  # Less does not repay a second call.
 _DENSE_COLUMNS = 4 * TILE
 _TURNS_PER_THREAD = 16  # Threads take work in this many portions, which evens out skipped tiles.
 _LINE = 64  # Bytes in a cache line, and in the widest vector.
@@ -32,20 +30,6 @@ class NumbaTiles(CompiledTiles):
 
     def _product(self, rhs: Tensor) -> Tensor:
         return self._row_sums(self._variant("matmul"), rhs.shape[-1], right=rhs.contiguous(), width=rhs.shape[-1])
-
-    def _gradient(self, cotangent: Cotangent, wants_rows: bool) -> Gradient:
-        batch, n, _ = self.shape
-        plain = wants_rows or self.runs is not None or not isinstance(cotangent, LowRank) or self.transposed is not self
-        if plain or n < 4 * TILE or batch * n * n * (self.formula.num_axes + _PROFILE_COST) < _MIN_HALVED_WORK:
-            return super()._gradient(cotangent, wants_rows)
-        # The parameters take the same gradient from a pair and its mirror image, so half of the tiles will do.
-        edges = torch.arange(0, n + TILE, TILE, device="cpu").clamp_max(n)
-        groups = torch.arange(len(edges), device="cpu")
-        diagonal, upper = (
-            replace(self, runs=Runs(groups, torch.stack(bounds, 1)))
-            for bounds in ([edges[:-1], edges[1:]], [edges[1:], torch.full_like(edges[1:], n)])
-        )
-        return diagonal._gradient(cotangent, False)[0] + upper._gradient(cotangent.plus_transpose(), False)[0], None
 
     def _row_gradients(self, cotangent: Cotangent, wants_rows: bool) -> Tensor:
         arguments: dict[str, Any]

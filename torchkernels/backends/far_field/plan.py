@@ -82,7 +82,7 @@ class Plan(NamedTuple):
     def work(self) -> int:
         """Of a product, in entries."""
         grids = sum(side.proxies.grids.count * side.tree.size for side in self[:2] if side.proxies)
-        return int(self.runs.bounds.diff().sum()) * TILE + grids
+        return self.runs.pairs + grids
 
     def only(self, rows: Tensor) -> "Plan":
         """For the tiles that hold these of the rows' `points`."""

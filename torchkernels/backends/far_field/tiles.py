@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...formula import slopes
 from .. import sharing
-from ..interface import TILE, Cotangent, Gradient, LowRank, Tiles
+from ..interface import TILE, Cotangent, Gradient, LowRank, Runs, Tiles
 from ..pieces import make_tiles
 from .plan import Plan
 from .planning import Planner
@@ -46,7 +46,7 @@ class PlannedTiles(Tiles):
         point_slopes = plan.rows.unsorted(point_slopes[0, : self.shape[1]]) + (right * 0).sum()
         if proxies := plan.rows.proxies:
             # The kernel's derivative is interpolated. The interpolant's derivative would lose digits in a narrow box.
-            runs = plan.runs._replace(offsets=plan.runs.offsets[proxies.first // TILE :])
+            runs = Runs(plan.runs.offsets[proxies.first // TILE :], plan.runs.bounds)
             operands = self.parameters, tiles.rows[:, proxies.first :], tiles.columns, runs
             for axis in range(self.formula.num_axes):
                 slope = make_tiles(self.planner.backend, slopes.row_slope(self.formula, axis), *operands)
