@@ -110,23 +110,29 @@ def test_members_add_no_operations():
     assert counted(lambda: step(many)) == counted(lambda: step(few))
 
 
-def test_iterative_steps():
-    model = model_of(1500)
+@pytest.mark.parametrize(("size", "batch", "first_operations"), [(1500, (), 380), (300, (16,), 560)])
+def test_iterative_steps(size, batch, first_operations, monkeypatch):
+    # As on a GPU, where launches outweigh the members' work.
+    monkeypatch.setattr("torchkernels.solvers.choice._iterating_together", lambda _: 16)
+    model = model_of(size, batch)
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
     with gps.iterative():
-        step(model_of(1500))
+        step(model_of(size, batch))
         first = counted(lambda: step(model))
         optimiser.step()
         later = counted(lambda: step(model))
-    assert first[0] <= 450 and first[1] <= 35
-    assert later[0] <= 350 and later[1] <= 25
+    assert first[0] <= first_operations and first[1] <= 22
+    assert later[0] <= 280 and later[1] <= 18
 
 
-def test_a_large_batch_of_small_members_is_accurate():
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_large_batch_of_small_members_is_accurate(as_on_a_gpu, monkeypatch):
     model = model_of(64, (300,))
     model.kernel.base_kernel.lengthscale = 0.2 + torch.rand(300, 1, 3)
     loss = gps.loss(model)
-    found = gps.gradient(loss, model)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cpu", property(lambda _: not as_on_a_gpu), raising=False)
+        found = gps.gradient(loss, model)
 
     model.double()
     x, y = model.train_inputs[0].double(), model.train_targets.double()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -80,7 +81,8 @@ def loss_resolution(quadratic: Tensor, size: int) -> Tensor:
 
 def require_finite(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
+        # The sum takes one launch where the full test takes five, but may overflow.
+        if not (math.isfinite(tensor.detach().sum()) or tensor.isfinite().all()):
             raise NotFiniteError(
                 f"The {name} contains NaN or infinity. Check the inputs, the targets and the hyperparameters. "
                 "For missing targets, use gpytorch.settings.observation_nan_policy."

@@ -125,6 +125,15 @@ def solve(factor: Tensor, rhs: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.mT, half_solve(factor, rhs), upper=True)
 
 
+def _inverse(factor: Tensor) -> Tensor:
+    """Of factor @ factorᵀ, in fresh memory."""
+    if factor.is_cpu or factor.shape[:-2].numel() == 1:
+        return torch.cholesky_inverse(factor, out=_room_for(factor).mT).mT
+    # cuSOLVER inverts one member after another, where cuBLAS takes the batch at once.
+    root = half_solve(factor, torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device))
+    return exact_matmul(root.mT, root)
+
+
 def _from_factor(factor: Tensor, rhs: Tensor) -> LogDensity:
     solution = solve(factor, rhs)
     logdet = 2 * factor.diagonal(dim1=-2, dim2=-1).double().log().sum(-1)
@@ -163,6 +172,5 @@ class _CholeskyDensity(torch.autograd.Function):
             matrix_slope = add(exact_matmul(-weighted, solution.mT), torch.cholesky_inverse(factor).mT, by_logdet)
         else:
             # The inverse becomes the gradient where it lies.
-            matrix_slope = torch.cholesky_inverse(factor, out=_room_for(factor).mT).mT
-            matrix_slope.mul_(by_logdet).addcmul_(weighted, solution.mT, value=-1)
+            matrix_slope = _inverse(factor).mul_(by_logdet).addcmul_(weighted, solution.mT, value=-1)
         return matrix_slope, matrix_slope.diagonal(dim1=-2, dim2=-1), 2 * weighted
