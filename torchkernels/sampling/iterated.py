@@ -6,7 +6,7 @@ import contextlib
 import math
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from linear_operator import settings as linear_settings
@@ -26,8 +26,10 @@ from ..solvers.costs import costs
 from ..solvers.covariance import widened
 from ..solvers.derivatives import first_order
 from ..solvers.iterative import Iterative
+from ..solvers.preconditioner.neighbourhoods import Neighbourhood
+from ..solvers.preconditioner.whitening import Grouped, vecchia
 from ..solvers.roots import inverse_draws, inverse_square_root
-from .blocks import BLOCKS_PER_WIDTH, BlockWhitening, neighbourhoods
+from .neighbours import BLOCKS_PER_WIDTH, block_neighbours
 
 WORST_ERROR = 0.2
 """No linear function of a draw is off by more than this many of its standard deviations."""
@@ -81,7 +83,8 @@ def iterated(covariance: ExactOperator, noise: Tensor, normals: Tensor, jitter: 
         require_finite(covariance=variances, noise=noise)
         if not (variances.any() or noise.any()):
             return normals * 0
-        least = jitter * min(1.0, float((variances + noise).abs().mean()))
+        # Never 0, from which it could not grow.
+        least = max(jitter, EPSILON) * min(1.0, float((variances + noise).abs().mean()))
         most = linear_settings.cholesky_jitter.value(dtype) * 10 ** (linear_settings.cholesky_max_tries.value() - 1)
         inverse, floor = _Inverse(covariance.detach(), constant, normals).with_jitter(noise, least, most)
     if floor > least:
@@ -152,7 +155,7 @@ class _Inverse:
             limit = int(min(cap, worthwhile if can_widen else cap, self.allowance / each))
             has_fallback = can_widen or self.allowance < math.inf
             try:
-                whitening = BlockWhitening(self.entries, noise, neighbourhoods(positions, self.width))
+                whitening = self._whitening(positions, noise)
                 return torch.cat([self._lanczos(whitening, noise, piece, limit, has_fallback) for piece in pieces], 1)
             except Unconverged as failure:
                 if not has_fallback:
@@ -170,12 +173,19 @@ class _Inverse:
             raise Breakdown from None
         return torch.linalg.solve_triangular(factor.mT, self.normals, upper=True)
 
-    def _lanczos(self, whitening: BlockWhitening, noise: Tensor, normals: Tensor, limit: int, hasty: bool) -> Tensor:
-        def product(matrix: ExactOperator, x: Tensor) -> Tensor:
-            return torch.addcmul(matrix._matmul(x.to(matrix.dtype)), noise[:, None], x)
+    def _whitening(self, positions: Tensor, noise: Tensor) -> Grouped:
+        """U, for which U A Uᵀ is near the identity. It takes `width` numbers for each point."""
+        own, index = self.width // BLOCKS_PER_WIDTH, block_neighbours(positions, self.width)
+        no_factor, blocks = noise.new_empty(0, self.size), Neighbourhood(self.width - own, members=own, ridge=0.0)
+        return cast(Grouped, vecchia(self.entries, no_factor, noise, index, blocks))
 
-        def attempt(matrix: ExactOperator, whitening: BlockWhitening) -> Tensor:
-            multiply, check = (whitening.around(partial(product, each)) for each in (matrix, self.wide))
+    def _lanczos(self, whitening: Grouped, noise: Tensor, normals: Tensor, limit: int, hasty: bool) -> Tensor:
+        def whitened_product(matrix: ExactOperator, vectors: Tensor) -> Tensor:
+            x = whitening.apply_transposed(vectors)
+            return whitening.apply(torch.addcmul(matrix._matmul(x.to(matrix.dtype)), noise[:, None], x))
+
+        def attempt(matrix: ExactOperator) -> Tensor:
+            multiply, check = (partial(whitened_product, each) for each in (matrix, self.wide))
             is_safe = _SAFE_MARGIN * gain * torch.finfo(matrix.dtype).eps < allowed
             found = inverse_square_root(multiply, None if is_safe else check, normals, allowed, limit, hasty)
             return whitening.apply_transposed(found)
@@ -185,8 +195,8 @@ class _Inverse:
         allowed = tolerance(self.size)
         if self.given.dtype == torch.float32 and gain * torch.finfo(torch.float32).eps < allowed:
             with contextlib.suppress(Breakdown):
-                return attempt(self.given, whitening.narrowed())
-        return attempt(self.wide, whitening)
+                return attempt(self.given)
+        return attempt(self.wide)
 
 
 def _with_entries(covariance: ExactOperator) -> ExactOperator:

@@ -82,7 +82,7 @@ class _Pointwise(Whitening):
         return self.columns(vectors)
 
 
-class _Grouped(Whitening):
+class Grouped(Whitening):
     """Each group's `weights` are the rows of U for its members, in the columns `index`. Rows follow the groups."""
 
     def __init__(self, index: Tensor, weights: Tensor) -> None:
@@ -143,7 +143,7 @@ def vecchia(
 
 
 def _whitening(index: Tensor, weights: Tensor) -> Whitening:
-    return _Grouped(index, weights) if weights.shape[1] > 1 else _Pointwise(index.clamp_min(0), weights[:, 0])
+    return Grouped(index, weights) if weights.shape[1] > 1 else _Pointwise(index.clamp_min(0), weights[:, 0])
 
 
 def _weights(
