@@ -71,6 +71,19 @@ for lengthscale in (0.01, 0.5):
     both = [None, None]
     dist.all_gather_object(both, [part.detach() for part in actual])
     assert all(map(torch.equal, *both))
+
+model, test_x = gps.ExactGP(*gps.data(120), tk.MaternKernel(1.5)).double().eval(), torch.rand(330, 2).double()
+def draws(seed):
+    torch.manual_seed(seed)
+    small, paths = model(test_x).sample(), tk.sample_paths(model, 2, 256)(test_x)
+    with gps.iterative():
+        return small, paths, model.train().eval()(test_x).sample(torch.Size([2]))
+
+expected = draws(0)
+with shared:
+    assert max(map(relative_error, draws(rank), expected)) < 1e-3
+    posterior, own = model(test_x), torch.full((330,), float(rank)).double()
+    assert torch.equal(posterior.sample(base_samples=own), posterior.mean) == (rank == 0)
 dist.barrier()
 os._exit(0)  # gloo's threads can abort an interpreter that is shutting down.
 """)

@@ -321,6 +321,8 @@ def test_jitter_follows_the_variance_and_failures_raise():
             scaled(1e12).sample()
         with settings.max_cg_iterations(2), pytest.raises(SolverError, match="did not converge"):
             prior(tk.RBFKernel().double(), torch.rand(700, 6).double()).sample()
+        with settings.cholesky_jitter(double_value=0.0), pytest.warns(NumericalWarning, match="added jitter"):
+            assert prior(tk.RBFKernel(), x.float()).sample().isfinite().all()
         with pytest.raises(IndefiniteKernelError):
             prior(tk.SigmoidKernel().double(), x).sample()
         with pytest.raises(ValueError, match="NaN"):

@@ -43,7 +43,9 @@ _LEAST_ITERATIONS = 48  # Wider ones save too few of these to be worth trying.
 _PATIENCE = 250  # A draw that needs more iterations under the widest takes more jitter.
 _ENTRY_COST = 12  # A stored entry takes as long as this many in a product.
 _SAFE_MARGIN = 100  # Rounding that is expected to be this far below the tolerance needs no check.
-_VECTOR_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # Draws are made this many entries at a time, or 16 if that is more.
+_VECTOR_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # Draws are made this many entries at a time.
+_LEAST_COLUMNS = 16  # A product with fewer takes nearly as long.
+_JITTER_GROWTH = 10  # As in GPyTorch. After slow iterations, which cost far more than a breakdown, it is taken twice.
 
 
 def tolerance(size: int) -> float:
@@ -85,7 +87,8 @@ def iterated(covariance: ExactOperator, noise: Tensor, normals: Tensor, jitter: 
             return normals * 0
         # Never 0, from which it could not grow.
         least = max(jitter, EPSILON) * min(1.0, float((variances + noise).abs().mean()))
-        most = linear_settings.cholesky_jitter.value(dtype) * 10 ** (linear_settings.cholesky_max_tries.value() - 1)
+        retries = linear_settings.cholesky_max_tries.value() - 1
+        most = linear_settings.cholesky_jitter.value(dtype) * _JITTER_GROWTH**retries
         inverse, floor = _Inverse(covariance.detach(), constant, normals).with_jitter(noise, least, most)
     if floor > least:
         warnings.warn(f"A not p.d., added jitter of {floor:.1e} to the diagonal", NumericalWarning, stacklevel=2)
@@ -128,7 +131,7 @@ class _Inverse:
                         f"{floor:.0e}. Either the kernel is indefinite, or its variance is too large beside the "
                         "jitter: standardise the targets, or raise gpytorch.settings.cholesky_jitter."
                     ) from None
-                floor = min(most, floor * 10)
+                floor = min(most, floor * _JITTER_GROWTH)
             except Unconverged:
                 if is_last:
                     raise SolverError(
@@ -136,10 +139,10 @@ class _Inverse:
                         "torchkernels.sample_paths, or raise gpytorch.settings.max_cg_iterations, "
                         "gpytorch.settings.cholesky_jitter or torchkernels.settings.memory_budget."
                     ) from None
-                floor = min(most, floor * 100)
+                floor = min(most, floor * _JITTER_GROWTH**2)
 
     def _draws(self, noise: Tensor, cap: int) -> Tensor:
-        pieces = self.normals.split(max(16, _VECTOR_ENTRIES.get(noise.device.type, 0) // self.size), 1)
+        pieces = self.normals.split(max(_LEAST_COLUMNS, _VECTOR_ENTRIES.get(noise.device.type, 0) // self.size), 1)
         if self.positions is None or not self.positions.any():
             if self.allowance < math.inf and self.wide.features() is None:
                 return self._factorised(noise)

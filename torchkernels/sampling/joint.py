@@ -1,7 +1,8 @@
-"""The prior of a posterior's observations and test points together, and the observations' noise."""
+"""What Matheron's rule needs: the prior of the observations and the test points together, and a goal for its solve."""
 
 from __future__ import annotations
 
+import math
 import operator as operators
 from collections.abc import Sequence
 from functools import reduce
@@ -13,8 +14,12 @@ from torch import Tensor
 
 from ..operators.exact import EVERYTHING, ExactOperator, summands
 from ..operators.posterior import PosteriorOperator
+from ..solvers.accuracy import SOLVE_TOLERANCE, Goal
+from ..solvers.costs import costs
 from ..solvers.covariance import widened
+from .iterated import TYPICAL_ERROR, expected_seconds
 
+_SOLVE_ITERATIONS = 20  # What a solve by conjugate gradients typically takes.
 _AGREEMENT = {torch.float32: 1e-5, torch.float64: 1e-9}  # How far two evaluations of an entry may differ, at worst.
 
 
@@ -60,3 +65,25 @@ def _agree(whole: ExactOperator, parts: Sequence[ExactOperator]) -> bool:
     expected, *found = (widened(part).block(rows, EVERYTHING).to_dense() for part in (whole, *parts))
     rounding = max(_AGREEMENT[part.dtype] for part in (whole, *parts))
     return bool((reduce(operators.add, found) - expected).abs().max() <= rounding * expected.abs().max())
+
+
+def goal_for_draws(noise: Tensor, observed: Tensor) -> Goal:
+    """A solve's residual, in units of the noise's standard deviation, bounds the draw's error in its own."""
+    relative = float((noise.detach().amin(-1) / observed.detach().square().mean(-2).amax(-1)).min())
+    residual = min(TYPICAL_ERROR, max(TYPICAL_ERROR * math.sqrt(relative), SOLVE_TOLERANCE[torch.float64]))
+    return Goal(TYPICAL_ERROR, residual)
+
+
+def may_be_quicker(posterior: PosteriorOperator, count: int, allowance: float) -> bool:
+    """Whether Matheron's rule may beat forming the posterior's matrix, which takes a solve for each test point."""
+    if allowance == math.inf:
+        return True
+    cross, cost = widened(posterior.sides[0]), costs(posterior.device)
+    size, observed = cross.matrix_shape
+    if posterior.given.solver.is_direct:
+        solve = observed**2 * cost.large_flop
+    else:
+        solve = _SOLVE_ITERATIONS * (cost.vector_seconds(observed, 0, 1) + observed**2 * cost.column)
+    forming = size * (solve + 2 * size * observed * cost.large_flop)
+    prior = expected_seconds(widened(posterior.prior), count) * (1 + observed / size) ** 2
+    return count * solve + min(prior, cost.cholesky_seconds(size + observed)) < allowance + forming

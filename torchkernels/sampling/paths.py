@@ -20,9 +20,11 @@ from ..operators.kernel import KernelOperator, fusable_form
 from ..prediction.observations import Observations
 from ..solvers.accuracy import Goal
 from ..solvers.covariance import widened
-from .draws import goal_for_draws, observation_noise
-from .features import Features, NoSpectrum
-from .joint import split_noise
+from .draws import observation_noise
+from .features import Features
+from .joint import goal_for_draws, split_noise
+from .normals import shared
+from .samplers import NoSpectrum
 
 _GROUP = 16  # So many paths share their features. A product with as many columns takes little longer than with one.
 
@@ -62,7 +64,7 @@ class Paths:
     @torch.no_grad()
     def __init__(self, model: Any, count: int, features: int) -> None:
         self.model, self.count = _frozen(model), count
-        inputs, random = self.model.train_inputs, np.random.default_rng(int(torch.randint(2**62, ())))
+        inputs = self.model.train_inputs
         prior = adopted(self.model._get_train_prior_distribution(inputs))
         noisy = to_host(adopt(self.model.likelihood(prior, inputs).lazy_covariance_matrix))
         covariance = to_host(adopt(prior.lazy_covariance_matrix)).expanded(noisy.batch_shape)
@@ -76,9 +78,11 @@ class Paths:
             raise NotImplementedError(f"sample_paths cannot tell what noise {type(model.likelihood).__name__} adds.")
 
         form, groups = _as_formula(covariance), math.ceil(count / _GROUP)
+        random = np.random.default_rng(int(shared(torch.randint(2**62, ()).to(covariance.device))))
         self.features = Features(form, groups, features, random)
         amplitudes = self.features.amplitudes.unsqueeze(-1)
-        self.weights = amplitudes * amplitudes.new_empty(*amplitudes.shape[:-1], math.ceil(count / groups)).normal_()
+        normals = amplitudes.new_empty(*amplitudes.shape[:-1], math.ceil(count / groups)).normal_()
+        self.weights = amplitudes * shared(normals)
         observed = self._prior_paths(covariance, 0) + observation_noise(joint, count)
         correction = observations.solver.answer(observed, goal_for_draws(joint.noise, observed)).solution
         self.corrections = observations.weights(Goal.for_solve(self.dtype)) - correction
