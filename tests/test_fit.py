@@ -158,6 +158,17 @@ def test_a_deep_kernel(dropout):
     assert dropout or result.standard_errors["kernel.raw_outputscale"] > 0
 
 
+def test_a_network_predicts_by_the_range_of_its_best_features(monkeypatch):
+    monkeypatch.setattr(scoring, "MAX_STEPS", 1)
+    monkeypatch.setattr(scoring, "_RADIUS", 50)  # So the last trial fails.
+    x, y = gps.data(70)
+    network = torch.nn.Sequential(torch.nn.Linear(2, 2), gpytorch.utils.grid.ScaleToBounds(-1.0, 1.0))
+    gp, losses = gps.ExactGP(x, y, scaled(), features=network).double(), []
+    with pytest.warns(tk.ConvergenceWarning):
+        assert tk.fit(gp, losses.append).evaluations > len(losses)
+    assert relative_error(network.eval()(x), network.train()(x)) < 1e-12
+
+
 def test_inducing_points():
     x, y = gps.data(200)
     likelihood = likelihoods.GaussianLikelihood()
@@ -186,6 +197,15 @@ def test_standard_errors_of_a_matrix_are_those_of_its_entries():
     of_square = next(errors for name, errors in tk.fit(matrix).standard_errors.items() if name.startswith("kernel"))
     of_length = tk.fit(scalar).standard_errors["kernel.raw_lengthscale"]
     assert of_square.item() == pytest.approx((2 * scalar.kernel.lengthscale * of_length).item(), rel=0.05)
+
+
+def test_standard_errors_under_a_transform_that_lacks_its_inverse():
+    data = gps.data(70)
+    plain, odd = (
+        tk.fit(gps.ExactGP(*data, tk.RBFKernel(lengthscale_constraint=rule)).double()).standard_errors
+        for rule in (constraints.Positive(), constraints.Positive(transform=torch.exp))
+    )
+    torch.testing.assert_close(odd, plain, rtol=0.05, atol=0)
 
 
 def test_standard_errors_of_other_data_are_refused():
@@ -281,4 +301,4 @@ for gp in (
     assert result.converged and result.loss < theirs + 0.002, (result, theirs)
     assert gp.posterior(x[:3]).mean.isfinite().all()
 """
-    processes.finish(processes.start("-c", code))
+    processes.run(code)

@@ -9,8 +9,8 @@ import pytest
 import torch
 from benchmarking.cells import read_cells
 
-from torchkernels.command.config import TERRAIN, make_kernel, read_config
-from torchkernels.command.model import Model
+from torchkernels.command.config import TERRAIN, read_config
+from torchkernels.command.model import Model, make_kernel
 
 SMALL = """
 [data]
@@ -71,9 +71,10 @@ def test_a_users_table_is_fitted_and_the_saved_model_predicts(tmp_path, monkeypa
     )
 
 
-def test_a_killed_run_keeps_the_earlier_model_and_resumes_to_the_same_result(tmp_path):
+def test_a_killed_run_keeps_the_earlier_model_and_resumes_to_the_same_result(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     config, folder = write(tmp_path, "job.toml", SMALL.format(1600, 25)), tmp_path / "runs/job"
-    processes.finish(processes.start(SCRIPT, config, cwd=tmp_path))
+    fit.main([str(config)])
     earlier, expected = (folder / "model.pt").read_bytes(), torch.load(folder / "model.pt")["state_dict"]
     process = processes.start(SCRIPT, config, cwd=tmp_path)
     while not (folder / "checkpoint.pt").exists() and process.poll() is None:
@@ -81,7 +82,8 @@ def test_a_killed_run_keeps_the_earlier_model_and_resumes_to_the_same_result(tmp
     process.kill()
     process.communicate()
     assert (folder / "model.pt").read_bytes() == earlier
-    assert "Resuming from step" in processes.finish(processes.start(SCRIPT, config, cwd=tmp_path))
+    fit.main([str(config)])
+    assert "Resuming from step" in capsys.readouterr().out
     torch.testing.assert_close(torch.load(folder / "model.pt")["state_dict"], expected, rtol=0, atol=0)
 
 

@@ -1,7 +1,6 @@
 """The TOML files that describe a job."""
 
 import difflib
-import operator
 import re
 import tomllib
 from pathlib import Path
@@ -10,19 +9,7 @@ from typing import Any, Literal
 import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
 
-import torchkernels
-
 ADAM_KEYS = {"steps", "learning_rate", "subset_points", "subset_steps"}
-# These wrap other kernels, are bases for a user's formula, or need inputs that are not standardised.
-NEED_CODE = {
-    f"{name}Kernel"
-    for names in (
-        ("Additive", "Anchored", "Gradient", "InducingPoint", "LCM", "Multitask", "Product", "Scale", "Spherical"),
-        ("AxisProduct", "Distance", "DotProduct", "Formula"),
-        ("HammingIMQ", "Index"),
-    )
-    for name in names
-}
 
 
 class ConfigError(ValueError):
@@ -92,7 +79,7 @@ TERRAIN = Config(
 )
 
 
-def _suggestion(word: str, known: list[str]) -> str:
+def suggestion(word: str, known: list[str]) -> str:
     close = difflib.get_close_matches(word, known, 1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
 
@@ -102,7 +89,7 @@ def _explain(error: Any) -> str:
     if error["type"] != "extra_forbidden":
         return f"{key}: {error['msg']}, not {error['input']!r}."
     section: Any = Config if len(error["loc"]) == 1 else Config.model_fields[error["loc"][0]].annotation
-    return f"unknown key {key}. {_suggestion(error['loc'][-1], list(section.model_fields))}"
+    return f"unknown key {key}. {suggestion(error['loc'][-1], list(section.model_fields))}"
 
 
 def read_config(path: Path) -> Config:
@@ -119,23 +106,3 @@ def read_config(path: Path) -> Config:
         raise ConfigError(f"Cannot read {path} as TOML: {failure}{line}") from None
     except pydantic.ValidationError as failure:
         raise ConfigError("\n".join(f"In {path}, {_explain(error)}" for error in failure.errors())) from None
-
-
-def make_kernel(config: Kernel, num_dims: int) -> Any:
-    if config.name in NEED_CODE:
-        raise ConfigError(f"Cannot use kernel {config.name}: it is built in Python, from more than a config can give.")
-    known = [name for name in torchkernels.__all__ if name.endswith("Kernel") and name not in NEED_CODE]
-    known += [
-        f"{module}.{name}" for module in ("dynaml", "mlkernels") for name in getattr(torchkernels, module).__all__
-    ]
-    if config.name not in known:
-        raise ConfigError(f"Unknown kernel {config.name!r}. {_suggestion(config.name, known)}")
-    num_active = len(config.options.get("active_dims", range(num_dims)))
-    try:
-        base = operator.attrgetter(config.name)(torchkernels)(
-            **{"ard_num_dims": num_active} if config.ard else {}, **config.options
-        )
-        base.refuse_if_indefinite(num_dims)
-    except (TypeError, ValueError) as failure:
-        raise ConfigError(f"Cannot use kernel {config.name}: {failure}") from None
-    return torchkernels.ScaleKernel(base, outputscale=1.0)

@@ -12,6 +12,8 @@ from .cells import are_labels, is_value
 from .columns import NUMBERS, read_columns
 from .tables import DataError, read_table
 
+MIN_ROWS = 3  # Two give a standard deviation, and one is held out.
+
 
 class Dataset(NamedTuple):
     inputs: Tensor
@@ -62,8 +64,8 @@ def read_csv(
     table = read_table(path, encoding)
     if len(table.names) < 2:
         raise DataError(f"{path} needs at least two columns, separated by commas, semicolons, tabs or bars.")
-    if len(table.rows) < 3:
-        raise DataError(f"{path} has {len(table.rows)} rows of data, and a fit needs at least 3.")
+    if len(table.rows) < MIN_ROWS:
+        raise DataError(f"{path} has {len(table.rows)} rows of data, and a fit needs at least {MIN_ROWS}.")
     named = target or inputs
     target = table.find(target) if target else table.names[-1]
     if are_labels(table.column(target)):

@@ -4,6 +4,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from .datasets import Dataset
+from .scoring import HALF_WIDTH
 
 
 def draw(
@@ -20,7 +21,7 @@ def draw(
             )
             axes.set(title=title, xlabel=data.input_names[1], ylabel=data.input_names[0])
         figure.colorbar(image, ax=maps, label=data.target_name, shrink=0.85)
-    scatter.errorbar(held_out, mean, 1.96 * deviation, fmt=".", markersize=2, elinewidth=0.3, ecolor="0.75")
+    scatter.errorbar(held_out, mean, HALF_WIDTH * deviation, fmt=".", markersize=2, elinewidth=0.3, ecolor="0.75")
     scatter.axline((held_out.mean().item(),) * 2, slope=1, color="black", linewidth=0.6)
     scatter.set_title("Held-out points, with 95% intervals")
     # A column's name is text, not matplotlib's mathematics.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .config import TERRAIN, Config, Data, make_kernel, read_config
+from .config import TERRAIN, Config, Data, read_config
 from .datasets import Dataset, read_csv, synthetic, terrain
 from .drawing import draw
-from .model import Model
+from .model import make_model
 from .ranks import choose_device, from_leader, joined, leads, report
 from .scoring import summary
 from .storage import claimed, describe, replace, store
@@ -20,6 +20,9 @@ from .tables import DataError
 from .training import train
 
 BUILT_IN = ("terrain", "synthetic")
+SYNTHETIC_TRAIN_POINTS, SYNTHETIC_TEST_POINTS = 10_000, 1000
+# By default one row in ten is held out. So many of them give an RMSE within about 2%.
+ROWS_PER_TEST_POINT, MAX_TEST_POINTS = 10, 2000
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".xls", ".xlsx", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar"}
 
 
@@ -52,7 +55,7 @@ def _fit(config: Config, path: Path | None, output: Path, device: torch.device) 
     data = _load_data(config, table)
     training, test = _split(config, len(data.targets))
     torch.manual_seed(config.seed)
-    model = _make_model(config, data, training, device)
+    model = make_model(config, data, training, device)
     job = {
         "file": _seen_from(output, path) if path else "",
         "source": _seen_from(output, table) if table else source,
@@ -89,12 +92,13 @@ def _load_data(config: Config, table: Path | None) -> Dataset:
     if table:
         return read_csv(table, data.target, data.inputs, data.encoding, data.decimal)
     if data.source == "synthetic":
-        return synthetic((data.train_points or 10_000) + (data.test_points or 1000), config.seed)
+        count = (data.train_points or SYNTHETIC_TRAIN_POINTS) + (data.test_points or SYNTHETIC_TEST_POINTS)
+        return synthetic(count, config.seed)
     return terrain()
 
 
 def _split(config: Config, rows: int) -> tuple[Tensor, Tensor]:
-    test = config.data.test_points or max(1, min(2000, rows // 10))
+    test = config.data.test_points or max(1, min(MAX_TEST_POINTS, rows // ROWS_PER_TEST_POINT))
     train = config.data.train_points or max(2, rows - test)
     if train + test > rows:
         raise DataError(
@@ -102,18 +106,6 @@ def _split(config: Config, rows: int) -> tuple[Tensor, Tensor]:
         )
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(config.seed))
     return order[test : test + train], order[:test]
-
-
-def _make_model(config: Config, data: Dataset, training: Tensor, device: torch.device) -> Model:
-    table = torch.cat([data.inputs, data.targets[:, None]], 1)[training]
-    unit = 2.0 ** torch.frexp(table.abs().amax(0)).exponent.sub(1).double()  # Exact, and keeps the squares in range.
-    centre, spread = (table / unit).mean(0) * unit, (table / unit).std(0) * unit
-    spread = torch.where(spread > 0, spread, 1)
-    table = ((table - centre) / spread).to(device, getattr(torch, config.dtype))
-    kernel = make_kernel(config.kernel, len(data.input_names))
-    model = Model(table[:, :-1].clone(), table[:, -1].clone(), kernel, centre, spread)
-    model.likelihood.noise = config.training.initial_noise
-    return model
 
 
 def _seen_from(folder: Path, path: Path) -> str:

@@ -1,8 +1,27 @@
 """The Gaussian process that the command fits, on standardised data."""
 
+import operator
+from typing import Any
+
 import gpytorch
 import torch
 from torch import Tensor
+
+import torchkernels
+
+from .config import Config, ConfigError, Kernel, suggestion
+from .datasets import Dataset
+
+# These wrap other kernels, are bases for a user's formula, or need inputs that are not standardised.
+NEED_CODE = {
+    f"{name}Kernel"
+    for names in (
+        ("Additive", "Anchored", "Gradient", "InducingPoint", "LCM", "Multitask", "Product", "Scale", "Spherical"),
+        ("AxisProduct", "Distance", "DotProduct", "Formula"),
+        ("HammingIMQ", "Index"),
+    )
+    for name in names
+}
 
 
 class Model(gpytorch.models.ExactGP):
@@ -33,3 +52,35 @@ class Model(gpytorch.models.ExactGP):
 
     def _in_units(self, values: Tensor) -> Tensor:
         return values.cpu().double() * self.spread[-1] + self.centre[-1]
+
+
+def make_model(config: Config, data: Dataset, training: Tensor, device: torch.device) -> Model:
+    table = torch.cat([data.inputs, data.targets[:, None]], 1)[training]
+    unit = 2.0 ** torch.frexp(table.abs().amax(0)).exponent.sub(1).double()  # Exact, and keeps the squares in range.
+    centre, spread = (table / unit).mean(0) * unit, (table / unit).std(0) * unit
+    spread = torch.where(spread > 0, spread, 1)
+    table = ((table - centre) / spread).to(device, getattr(torch, config.dtype))
+    kernel = make_kernel(config.kernel, len(data.input_names))
+    model = Model(table[:, :-1].clone(), table[:, -1].clone(), kernel, centre, spread)
+    model.likelihood.noise = config.training.initial_noise
+    return model
+
+
+def make_kernel(config: Kernel, num_dims: int) -> Any:
+    if config.name in NEED_CODE:
+        raise ConfigError(f"Cannot use kernel {config.name}: it is built in Python, from more than a config can give.")
+    known = [name for name in torchkernels.__all__ if name.endswith("Kernel") and name not in NEED_CODE]
+    known += [
+        f"{module}.{name}" for module in ("dynaml", "mlkernels") for name in getattr(torchkernels, module).__all__
+    ]
+    if config.name not in known:
+        raise ConfigError(f"Unknown kernel {config.name!r}. {suggestion(config.name, known)}")
+    num_active = len(config.options.get("active_dims", range(num_dims)))
+    try:
+        base = operator.attrgetter(config.name)(torchkernels)(
+            **{"ard_num_dims": num_active} if config.ard else {}, **config.options
+        )
+        base.refuse_if_indefinite(num_dims)
+    except (TypeError, ValueError) as failure:
+        raise ConfigError(f"Cannot use kernel {config.name}: {failure}") from None
+    return torchkernels.ScaleKernel(base, outputscale=1.0)

@@ -10,13 +10,10 @@ import torch
 import torch.distributed as dist
 
 from .. import settings
+from ..fitting.search import leads
 from .config import ConfigError
 
 T = TypeVar("T")
-
-
-def leads() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def report(text: str) -> None:

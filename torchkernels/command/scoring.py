@@ -4,6 +4,9 @@ import math
 
 from torch import Tensor
 
+HALF_WIDTH = 1.96
+"""Of a 95% interval, in standard deviations."""
+
 
 def summary(truth: Tensor, mean: Tensor, deviation: Tensor, spread: Tensor) -> str:
     """All are in the target's units, and `spread` is its standard deviation."""
@@ -13,5 +16,5 @@ def summary(truth: Tensor, mean: Tensor, deviation: Tensor, spread: Tensor) -> s
     return (
         f"Held-out RMSE: {rmse:.4g} ({rmse / spread:.4f} standard deviations), on {len(truth):,} points\n"
         f"Negative log predictive density: {density:.4f}\n"
-        f"95% coverage: {(scores.abs() <= 1.96).double().mean():.1%}"
+        f"95% coverage: {(scores.abs() <= HALF_WIDTH).double().mean():.1%}"
     )

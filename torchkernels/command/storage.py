@@ -9,9 +9,9 @@ from typing import IO, Any
 import filelock
 import torch
 
-from .config import ADAM_KEYS, Config, make_kernel
+from .config import ADAM_KEYS, Config
 from .datasets import Dataset
-from .model import Model
+from .model import Model, make_kernel
 
 FORMAT = 1
 MODEL_KEYS = {"config", "columns", "centre", "spread", "x", "y", "state_dict"}

@@ -15,6 +15,8 @@ from .cells import inert, is_value
 SEPARATORS = ",;\t|"
 # The lines that decide which separator a file uses.
 SAMPLE_LINES = 200
+# The share of those that must be as wide as the header. Others may be notes or lack their last cells.
+MIN_ALIGNED = 0.5
 
 
 class DataError(ValueError):
@@ -138,7 +140,7 @@ def _plausibility(path: Path, lines: list[str], separator: str) -> tuple[bool, b
     width, cells = _filled_width(header), [cell.strip() for row in rows for cell in row.cells if cell]
     aligned = sum(_filled_width(row) <= width <= len(row.cells) for row in rows) / max(1, len(rows))
     values = sum(map(is_value, cells)) / max(1, len(cells))
-    return aligned >= 0.5 and values > 0, width > 1, values, aligned
+    return aligned >= MIN_ALIGNED and values > 0, width > 1, values, aligned
 
 
 def _filled_width(row: Row) -> int:

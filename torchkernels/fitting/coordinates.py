@@ -24,7 +24,9 @@ class Coordinates:
         self.parameters: list[Tensor] = [parameter for _, parameter, _ in found]
         self.given_constraints = [rule if raw.is_cpu else rule and deepcopy(rule).cpu() for _, raw, rule in found]
         # One without bounds, such as that of a covariance matrix, need not act on each entry alone.
-        self.constraints = [rule if _has_bound(rule) else None for rule in self.given_constraints]
+        self.constraints = [
+            rule if _has_bound(rule) and _is_inverted(rule) else None for rule in self.given_constraints
+        ]
         self.edges = np.cumsum([0, *(parameter.numel() // groups for parameter in self.parameters)])
         self.size = int(self.edges[-1])
         values, lower, upper = map(self.joined, zip(*map(_limits, self.parameters, self.constraints), strict=True))
@@ -93,6 +95,12 @@ def _has_bound(constraint: Any) -> bool:
     return constraint is not None and bool(
         (constraint.lower_bound.isfinite() | constraint.upper_bound.isfinite()).any()
     )
+
+
+def _is_inverted(constraint: Any) -> bool:
+    """`Positive(torch.exp)` keeps the inverse of softplus. Such a constraint's raw value is fitted as it is."""
+    value = constraint.transform(torch.ones((), dtype=torch.float64))
+    return torch.allclose(constraint.transform(constraint.inverse_transform(value)), value)
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from .search import Search
 MAX_EVALUATIONS = 1000
 _TOLERANCE = 5e-3  # In nats a point, over the following number of evaluations. A network gains a little for ever.
 _WINDOW = 25
+_ROUNDING = 1e-5  # In nats a point. A loss that differs by more between two evaluations is random.
 _LEARNING_RATE = 0.02  # Between what GPyTorch's examples use for networks, 0.01, and for hyperparameters, 0.1.
 
 
@@ -22,7 +23,7 @@ class _Done(Exception):
 def descend(search: Search, at: Evaluation) -> str | None:
     """Gives the cause if it does not converge."""
     # A line search cannot work where the loss is random, as under dropout.
-    is_random = abs(search.evaluate(at.point).loss - at.loss).max() > _TOLERANCE / 500
+    is_random = abs(search.evaluate(at.point).loss - at.loss).max() > _ROUNDING
     converged = (_adam if is_random else _quasi_newton)(search, at)
     return None if converged else f"the loss was still falling after {MAX_EVALUATIONS} evaluations"
 

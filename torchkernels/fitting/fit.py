@@ -8,24 +8,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from ..errors import ConvergenceWarning, NotFiniteError
 from .coordinates import Array, Coordinates
 from .descent import descend
-from .objective import Objective, Problem, gradient_of, require_data, training
+from .objective import Evaluation, Objective, Problem, gradient_of, require_data, training
 from .scoring import Outcome, score
 from .search import Search
 from .standard_errors import standard_errors
-from .subsets import explains_something, subsets
+from .subsets import start_on, subsets
 
 MAX_SCORED = 128  # Each parameter is a column of a solve. This many take as long as the gradients that they save.
 _TOLERANCE = 1e-4  # In nats a point: the gain at which a fit stops.
 # Where a subset pays, evaluations are dear, and a fit stops within this many nats in all, or these limits a point.
 _LARGE_NATS, _LARGE_LIMITS = 3, (1e-5, 3e-4)
-_SUBSET_TOLERANCE = 3e-3  # A subset's optimum is further than this from that of all points.
 _SURELY_BETTER = 0.3  # In nats a point. A subset that gains less may only have lost a start that was fitted already.
+_PROBED_POINTS = 8  # A few entries show which parameters a covariance depends on.
 
 
 @dataclass
@@ -97,7 +96,7 @@ def _coordinates(objective: Objective, problem: Problem) -> Coordinates:
     if apart.size > MAX_SCORED:
         return Coordinates(model)
     # A shape may match by chance. The first member's density then depends on parameters in the others' places.
-    few = slice(8)
+    few = slice(_PROBED_POINTS)
     first = problem.covariance.block(few, few).to_dense().square().sum((-2, -1)) + problem.residuals.nansum(-1).sin()
     return Coordinates(model) if gradient_of(first.flatten()[0], apart)[1:].any() else apart
 
@@ -106,18 +105,13 @@ def _minimise(search: Search, problem: Problem) -> Outcome:
     objective, coordinates = search.objective, search.coordinates
     scored = objective.is_plain and coordinates.size <= MAX_SCORED
     stages = subsets(problem) if scored else []
-    start, gained, curvature = _start(search, stages)
+    start, gained, curvature = start_on(search, stages)
     search.turn_to(objective)
     search.evaluations = 0
-    at = None
     if gained < _SURELY_BETTER * problem.residuals.shape[:-1].numel():
         at = search.evaluate(coordinates.start)
-    if gained and (found := search.attempt(start)) is not None and (found.loss == search.loss).all():
-        at = found
-    elif gained or at is None:
-        at = search.evaluate(
-            search.best if search.best is not None and np.isfinite(search.loss).all() else coordinates.start
-        )
+    if gained:
+        at = _best_with(search, start)
     if not np.isfinite(at.loss).all():
         raise NotFiniteError(
             "The loss or its gradient is not finite at the model's parameters. Check them, and the priors."
@@ -128,22 +122,12 @@ def _minimise(search: Search, problem: Problem) -> Outcome:
     return score(search, at, tolerance, curvature)
 
 
-def _start(search: Search, stages: list[Tensor]) -> tuple[Array, float, Array | None]:
-    """A start from subsets of the data, what it gained on them, and the curvature there."""
-    coordinates, model = search.coordinates, search.objective.model
-    point, gained, curvature = coordinates.start, 0.0, None
-    for subset in stages:
-        search.turn_to(objective := Objective(model, subset))
-        try:
-            at = search.evaluate(point)
-            found = score(search, at, _SUBSET_TOLERANCE, curvature).curvature
-        except (NotPSDError, ValueError):  # If all the data fail likewise, that is the error to raise.
-            continue
-        assert at.problem is not None and search.best is not None
-        priors = float(objective.prior_loss().sum().detach())
-        if explains_something(at.problem, float(search.loss.sum()) - priors):
-            point, gained, curvature = search.best, gained + float((at.loss - search.loss).sum()), found
-    return point, gained, curvature
+def _best_with(search: Search, start: Array) -> Evaluation:
+    """Tries `start`, and evaluates the model at each group's best point."""
+    if (found := search.attempt(start)) is not None and (found.loss == search.loss).all():
+        return found
+    best = search.best if np.isfinite(search.loss).all() else None
+    return search.evaluate(search.coordinates.start if best is None else best)
 
 
 def _errors(search: Search, outcome: Outcome, state: list[Tensor]) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ from .objective import Evaluation, Objective, Problem, gradient_of
 _GOAL = Goal(tolerance=0.2, residual=np.inf)  # The curvature is then off by a few percent.
 _DIFFERENCE = 3e-3  # In units. Truncation and float32's rounding then leave about as much of a slope.
 _MAX_ROUNDING = 1e-5  # What float32 products may add to the curvature: a tenth of the least damping.
+_COUPLING = 0.1  # Priors are tied together if another direction changes a curvature by this share.
 
 
 def information(
@@ -119,7 +120,9 @@ def _prior_curvature(objective: Objective, coordinates: Coordinates, at: Evaluat
             diagonal = (gradient(nudges) - here) / nudges
         if objective.priors_couple is None:
             uneven = nudges * np.linspace(0.1, 1, coordinates.size)
-            objective.priors_couple = not np.allclose((gradient(uneven) - here) / uneven, diagonal, 0.1, _MAX_ROUNDING)
+            objective.priors_couple = not np.allclose(
+                (gradient(uneven) - here) / uneven, diagonal, _COUPLING, _MAX_ROUNDING
+            )
         if not objective.priors_couple:
             return np.nan_to_num(diagonal, posinf=0).clip(0)[:, None] * identity
         hessian = np.stack([gradient(nudges * axis) - here for axis in identity], 2) / nudges[:, None]

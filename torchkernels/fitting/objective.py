@@ -76,6 +76,11 @@ class Objective:
         # BoTorch's likelihoods see the inputs as the kernel does.
         return prior, list(map(getattr(self.model, "transform_inputs", lambda x: x), self.inputs))
 
+    @torch.no_grad()
+    def refresh_buffers(self) -> None:
+        """A module such as `ScaleToBounds` predicts by what it saw last, which may have been a failed trial."""
+        self._prior()
+
     def problem(self) -> Problem:
         return self._problem(*self._prior())
 

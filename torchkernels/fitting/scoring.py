@@ -13,15 +13,16 @@ MAX_STEPS = 100
 _RADIUS = 1.5  # In units: no step changes a positive parameter by over e^1.5, beyond which curvature says nothing.
 _LEAST_RADIUS = 1e-4  # Rounding, and no longer the step, then decides whether the loss falls.
 _MEAN_UNIT = 1e3  # In standard deviations of a point. The loss is quadratic in a linear mean, so its steps may be long.
-_DAMPINGS = 1.5 ** np.arange(100)
-_BOUND_PASSES = 3
+_DAMPINGS = 1.5 ** np.arange(100)  # Times the least one. All are tried at once.
+_BOUND_PASSES = 3  # Of choosing a step again for the coordinates that have met no bound.
 _SHORT = 0.3  # In units. Such a step changes the curvature by less than the information is off anyway.
+_NARROW = _SHORT / 10  # Only several failed steps in a row leave such a radius.
 _MUCH = 2e-3  # In nats a point: the most by which a fit may fall short without a warning.
 _POOR = 1 / 3  # A step that gains under this share of its promise narrows the region.
 _SURPRISING = 1.3  # A step that gains this many times its promise has met less curvature than the information has.
 _LOCAL_GAIN = 0.02  # In nats a point. Over a step that gains more, the curvature changes too much to be measured.
 _LEAST_SHARE = 0.3  # Of the information. On the sets of docs/fit.md, lower ones overshoot.
-_NEGLIGIBLE = 1e-200
+_NEGLIGIBLE = 1e-200  # Keeps divisions finite.
 _MAX_SURPRISE = 2  # The most that a step can gain over its promise where the loss is convex.
 
 
@@ -75,7 +76,7 @@ class _Region:
 
     def is_stuck(self) -> bool:
         """Whether only failed steps have ended the search, and a long one would still promise much."""
-        narrow, self.radius = self.radius < _SHORT / 10, np.full_like(self.radius, _RADIUS)
+        narrow, self.radius = self.radius < _NARROW, np.full_like(self.radius, _RADIUS)
         return bool((narrow & (self.propose().gain > _MUCH)).any())
 
     def take(self, proposal: _Proposal, trial: Evaluation | None) -> None:

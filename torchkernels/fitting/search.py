@@ -15,6 +15,11 @@ _QUIET_SECONDS = 2  # A fit that is quicker shows nothing.
 _NOT_FINITE = "the loss is not finite, as outside a prior's support"
 
 
+def leads() -> bool:
+    """Whether this process reports: it is alone, or the first rank."""
+    return not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
+
+
 class Search:
     def __init__(
         self, objective: Objective, coordinates: Coordinates, callback: Callable[[float], None] | None
@@ -53,8 +58,7 @@ class Search:
         return found
 
     def _show(self) -> None:
-        leads = not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
-        if leads and time.monotonic() - self.started > _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
+        if leads() and time.monotonic() - self.started > _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
             subset, self.shown = self.objective.subset, True
             points = self.objective.size if subset is None else len(subset)
             text = f"Fitting {points:,} points: loss {self.loss.sum():.4f} after {self.evaluations} evaluations"
@@ -63,5 +67,6 @@ class Search:
     def finish(self) -> None:
         if self.best is not None:
             self.coordinates.write(self.best)
+            self.objective.refresh_buffers()
         if self.shown:
             print(file=sys.stderr)
