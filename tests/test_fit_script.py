@@ -73,7 +73,7 @@ def test_a_users_table_is_fitted_and_the_saved_model_predicts(tmp_path, monkeypa
 
 def test_a_killed_run_keeps_the_earlier_model_and_resumes_to_the_same_result(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    config, folder = write(tmp_path, "job.toml", SMALL.format(1600, 25)), tmp_path / "runs/job"
+    config, folder = write(tmp_path, "job.toml", SMALL.format(1600, 8)), tmp_path / "runs/job"
     fit.main([str(config)])
     earlier, expected = (folder / "model.pt").read_bytes(), torch.load(folder / "model.pt")["state_dict"]
     process = processes.start(SCRIPT, config, cwd=tmp_path)
