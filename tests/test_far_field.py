@@ -7,6 +7,7 @@ import gpytorch
 import pytest
 import torch
 from catalogue import BACKENDS, device_of
+from test_overhead import counted
 
 import torchkernels as tk
 from torchkernels.backends import layouts, spatial
@@ -238,6 +239,29 @@ def test_solves_at_little_noise(noise):
 def test_triton(backend):
     with tk.settings.backend(backend):
         check(matern(0.3, 1.5), torch.rand(700, 1, device=device_of(backend)))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
+    monkeypatch.setitem(walk._FIRST_HEIGHTS, "cpu", walk._FIRST_HEIGHTS["cuda"])
+    monkeypatch.setitem(planning.SET_UP_COST, "cpu", math.inf)
+
+
+@pytest.mark.parametrize(("d", "m", "lengthscale"), [(2, 0, 0.004), (3, 2500, 0.004)])
+def test_slabs_skip_as_much_as_halved_boxes(d, m, lengthscale, request, monkeypatch):
+    monkeypatch.setitem(planning.SET_UP_COST, "cpu", math.inf)
+    kernel, points = matern(lengthscale), [torch.rand(n, d) for n in (4001, m) if n]
+    halved = kernel(*points).evaluate_kernel().density()
+    request.getfixturevalue("as_on_a_gpu")
+    check(kernel, *points, density=1.2 * halved)
+
+
+def test_the_operations_and_reads_of_a_first_product(as_on_a_gpu):
+    kernel, x = tk.MaternKernel(lengthscale=0.005).requires_grad_(False), torch.rand(20000, 2)
+    kernel(x) @ x
+    operations, reads = counted(lambda: kernel(x) @ x)
+    assert 0 < operations <= 330 and 0 < reads <= 10
 
 
 def test_blocked_torch_takes_over_the_plan(monkeypatch):

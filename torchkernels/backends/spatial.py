@@ -33,18 +33,20 @@ class Tree:
 
     Each box is halved along its widest axis, as measured by `scales`. Only the last box of a height can be short of
     points. Boxes are numbered as in a heap: the root is 1, and the halves of b are 2b and 2b + 1.
+
+    With `slabs`, the leaves are as compact, but larger boxes may be thin. That takes a third of the sorts on a GPU.
     """
 
-    def __init__(self, points: Tensor, scales: Tensor | None = None, leaf: int = TILE) -> None:
+    def __init__(self, points: Tensor, scales: Tensor | None = None, leaf: int = TILE, slabs: bool = False) -> None:
         self.size, self.leaf = len(points), leaf
         self.height = (ceil_div(self.size, leaf) - 1).bit_length()
         """That of the root. Leaves have height 0."""
         coordinates = points.mT.contiguous()
         scales = points.new_ones(len(coordinates)) if scales is None else scales
-        widths = (coordinates.amax(1) - coordinates.amin(1)) * scales
+        widths = _widths(coordinates) * scales
         self.num_split_axes = max(1, min(_SORTED_AXES, int(widths.count_nonzero())))
         axes = widths.topk(self.num_split_axes).indices
-        self.order = _order(coordinates[axes], scales[axes, None], leaf, self.height)
+        self.order = _order(coordinates[axes], scales[axes, None], leaf, self.height, slabs and not points.is_cpu)
         self.points = points.index_select(0, self.order)
         """The points in that order."""
 
@@ -90,28 +92,35 @@ class Tree:
         return (starts * self.leaf).clamp_(0, self.size)
 
 
-def _order(coordinates: Tensor, scales: Tensor, leaf: int, root: int) -> Tensor:
-    size, device = coordinates.shape[1], coordinates.device
-    if len(coordinates) == 1:
+def _widths(values: Tensor) -> Tensor:
+    return values.amax(-1) - values.amin(-1)
+
+
+def _order(coordinates: Tensor, scales: Tensor, leaf: int, height: int, slabs: bool) -> Tensor:
+    (axes, size), device = coordinates.shape, coordinates.device
+    if axes == 1:
         keys = coordinates[0]
         return torch.from_numpy(keys.numpy().argsort()) if keys.is_cpu else keys.argsort(stable=True)
-    order = torch.arange(size, device=device)
-    for height in range(root, 0, -1):
+    order = positions = torch.arange(size, device=device)
+    while height:
         width = leaf << height
         boxes = torch.nn.functional.pad(coordinates, (0, -size % width), "replicate").unflatten(1, (-1, width))
-        widest = ((boxes.amax(2) - boxes.amin(2)) * scales).argmax(0)
-        keys = boxes[widest, torch.arange(len(widest), device=device)]
+        widest = (_widths(boxes) * scales).argmax(0)
+        keys = boxes.gather(0, widest[None, :, None].expand(1, -1, width))[0]
         keys.view(-1)[size:] = torch.inf
-        ranks = _halves(keys).add_(torch.arange(0, size, width, device=device)[:, None]).flatten()
-        if size % width:
-            last = ranks[-width:]
-            ranks[-width:size] = last[last < size]
-        order = order.gather(0, ranks[:size])
-        coordinates = coordinates.gather(1, ranks[:size].expand(len(coordinates), -1))
+        ranks = _lower_halves_first(keys, size).add_(positions[::width, None]).flatten()[:size]
+        order, coordinates = order.gather(0, ranks), coordinates.gather(1, ranks.expand(axes, -1))
+        # The widest axis would take at least this many of the halvings that are left. One full sort makes them all.
+        height -= ceil_div(height, axes) if slabs else 1
     return order
 
 
-def _halves(keys: Tensor) -> Tensor:
-    """For each row, an order that puts the lower half first."""
-    # On the CPU, NumPy takes a thirtieth of the time of torch's sort.
-    return torch.from_numpy(keys.numpy().argpartition(keys.shape[1] // 2)) if keys.is_cpu else keys.argsort(stable=True)
+def _lower_halves_first(keys: Tensor, size: int) -> Tensor:
+    """An order for each row. Only the first `size` keys count, and the others stay last. On a GPU it is a full sort."""
+    if not keys.is_cpu:
+        return keys.argsort(stable=True)
+    # NumPy takes a thirtieth of the time of torch's sort.
+    ranks, real = keys.numpy().argpartition(keys.shape[1] // 2), size % keys.shape[1]
+    if real:
+        ranks[-1, :real] = ranks[-1, ranks[-1] < real]
+    return torch.from_numpy(ranks)

@@ -115,7 +115,7 @@ class Planner:
         scales = self._survey.scales
         if self._may_interpolate:
             scales = scales * scales.new_tensor(self._survey.split_axes)
-        return [Tree(side, scales.to(side.device)) for side in self._points]
+        return [Tree(side, scales.to(side.device), slabs=not self._may_interpolate) for side in self._points]
 
     @cached_property
     def _sample(self) -> Sample:
@@ -128,23 +128,24 @@ class Planner:
         allowed = (self._sample.typical(magnitudes) * tolerance).clamp_min(torch.finfo(self.precision).tiny)
         return Limits(functions, allowed), magnitudes
 
-    def _walk(self, task: slopes.Task) -> tuple[Walk, float]:
-        """With the share of all pairs that are not negligible."""
+    def _walk(self, task: slopes.Task) -> tuple[Walk, Tensor]:
+        """With the magnitudes in the sample of what must be negligible."""
         (functions, allowed), magnitudes = self._limits(slopes.envelopes(self.formula, task), task)
         if task != "product":
             # The first is k itself, so the plan serves products too.
             allowed[0] *= self.tolerance / _GRADIENT_TOLERANCE[self.precision]
         cuts = self._sample.cuts(magnitudes, allowed)
         walk = Walk(self.formula, self.parameters, (self._trees[0], self._trees[-1]), Limits(functions, cuts))
-        return walk, float(self._sample.shares @ (magnitudes > cuts[:, None]).any(0).double())
+        return walk, magnitudes
 
     def _skipping(self, task: slopes.Task) -> Plan:
         sides = [Side(tree) for tree in self._trees]
         return Plan.of(sides[0], sides[-1], self._walk(task)[0].skipping())
 
     def _interpolating(self, task: slopes.Task) -> Plan | None:
-        walk, share = self._walk(task)
-        if not self._pays(share):
+        walk, envelopes = self._walk(task)
+        matters = (envelopes > walk.negligible.allowed[:, None]).any(0)
+        if not self._pays(float(self._sample.shares @ matters.double())):
             return None
         (functions, allowed), magnitudes = self._limits(slopes.summed(self.formula, task), task)
         stationary = all(term.distance for term in self.formula.terms)

@@ -1,6 +1,7 @@
 """Estimates the size of a matrix's entries from a few thousand of them."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -45,19 +46,26 @@ class Sample(NamedTuple):
 
 
 def sample(rows: Tree, columns: Tree, scales: Tensor) -> Sample:
-    device, size = rows.order.device, columns.size
-    chosen = (torch.arange(_SAMPLED_ROWS, device=device) * 2 + 1) * rows.size // (2 * _SAMPLED_ROWS)
+    chosen, steps, shares = _pattern(rows.size, columns.size, rows.order.device)
     x, home = rows.points[chosen].mT.double(), chosen
     if rows is not columns:
         centres = columns.corners[..., columns.boxes(0)].mean(0)
         here, there = ((side - centres[:, :1]).mT * scales for side in (x, centres))
         home = torch.cdist(here, there).argmin(1) * TILE + TILE // 2
-    # Steps from there along the columns' order, evenly spread in their logarithm, so that any range is met.
-    fractions, signs = interpolation.scattered(_SAMPLED_ROWS * _SAMPLED_COLUMNS, 2, device).view(2, _SAMPLED_ROWS, -1)
+    index = home[:, None] + steps
+    inside = index.clamp(0, columns.size - 1)
+    y = columns.points[inside.flatten()].mT.double().contiguous()
+    return Sample(x.repeat_interleave(_SAMPLED_COLUMNS, 1), y, (shares * (index == inside)).flatten())
+
+
+@lru_cache(maxsize=16)
+def _pattern(num_rows: int, size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, and steps along the columns' order with their shares. Their logarithms are evenly spread."""
+    host = torch.device("cpu")  # Copies from it are complete at once, so any stream may read them.
+    chosen = (torch.arange(_SAMPLED_ROWS, device=host) * 2 + 1) * num_rows // (2 * _SAMPLED_ROWS)
+    fractions, signs = interpolation.scattered(_SAMPLED_ROWS * _SAMPLED_COLUMNS, 2, host).view(2, _SAMPLED_ROWS, -1)
     steps = ((size + 1) ** fractions).floor()
     shares = 2 * math.log(size + 1) / (1 / steps).log1p() / (_SAMPLED_COLUMNS - 1)
     steps[:, 0], shares[:, 0] = 0, 1
-    index = home[:, None] + steps.where(signs < 0.5, -steps).long()
-    shares *= ((index >= 0) & (index < size)) / (_SAMPLED_ROWS * size)
-    y = columns.points[index.clamp(0, size - 1).flatten()].mT.double().contiguous()
-    return Sample(x.repeat_interleave(_SAMPLED_COLUMNS, 1), y, shares.flatten())
+    steps, shares = steps.where(signs < 0.5, -steps).long(), shares / (_SAMPLED_ROWS * size)
+    return chosen.to(device), steps.to(device), shares.to(device)

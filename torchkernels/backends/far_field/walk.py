@@ -9,13 +9,14 @@ from torch import Tensor
 from ...formula import slopes
 from ...formula.terms import Formula
 from .. import ranges
+from ..blocked import block_elements
 from ..interface import TILE, Runs, ceil_div
 from ..spatial import Tree
 from .interpolation import Trial
 from .proxies import Grids
 
 _MAX_PAIRS = 2**22  # Of boxes, at one step. So many are small enough.
-_FIRST_HEIGHTS = {"cpu": 6, "cuda": 10}  # How far below the roots a walk without grids starts. A GPU wants few steps.
+_FIRST_HEIGHTS = {"cpu": 6, "cuda": 11}  # How far below the roots a walk without grids starts. A GPU wants few steps.
 _STRIDE = 2  # Heights per step, without grids.
 _EASY_SIZE = (
     4  # In points per grid point. Larger boxes are held to a smaller error, which costs little, as they are few.
@@ -49,13 +50,13 @@ class Walk(NamedTuple):
     negligible: Limits
 
     def skipping(self) -> Interactions:
-        pairs = self._start([_FIRST_HEIGHTS[self.parameters.device.type]] * 2)
-        while True:
-            pairs = self._without_negligible(pairs)
-            steps = self._heights(pairs).clamp_max(_STRIDE)
-            if pairs.shape[1] << 2 * _STRIDE > _MAX_PAIRS or not steps.any():
-                return self._mirrored(pairs, pairs[:, :0])
-            pairs = self._split(pairs, steps, _STRIDE)
+        depth = _FIRST_HEIGHTS[self.parameters.device.type]
+        pairs, height = self._without_negligible(self._start([depth] * 2)), max(t.height for t in self.trees) - depth
+        for _ in range(ceil_div(height, _STRIDE)):
+            if pairs.shape[1] << 2 * _STRIDE > _MAX_PAIRS:
+                break
+            pairs = self._without_negligible(self._split(pairs, self._heights(pairs).clamp_max(_STRIDE), _STRIDE))
+        return Interactions(self._mirrored(pairs), pairs[:, :0])
 
     def interpolating(self, grids: tuple[Grids, Grids], trial: Trial) -> Interactions | None:
         """None if the interpolants fail too widely to pay."""
@@ -77,7 +78,7 @@ class Walk(NamedTuple):
             tested = int((self._heights(pairs) >= lowest).any(0).sum())
             if tested * _TEST_COST > _WASTED_SHARE * everything and self._area(pairs) > _HOPELESS * everything:
                 return None
-        return self._mirrored(torch.cat(near, 1), torch.cat(far, 1))
+        return Interactions(*(self._mirrored(torch.cat(pairs, 1)) for pairs in (near, far)))
 
     @property
     def _symmetric(self) -> bool:
@@ -99,9 +100,11 @@ class Walk(NamedTuple):
 
     def _start(self, depths: list[int]) -> Tensor:
         levels = [tree.boxes(max(0, tree.height - depth)) for tree, depth in zip(self.trees, depths, strict=True)]
+        if self._symmetric:
+            count = levels[0].stop - levels[0].start
+            return torch.triu_indices(count, count, device=self.parameters.device) + levels[0].start
         numbers = [torch.arange(level.start, level.stop, device=self.parameters.device) for level in levels]
-        pairs = torch.stack(torch.meshgrid(*numbers, indexing="ij")).flatten(1)
-        return pairs[:, pairs[0] <= pairs[1]] if self._symmetric else pairs
+        return torch.stack(torch.meshgrid(*numbers, indexing="ij")).flatten(1)
 
     def _split(self, pairs: Tensor, steps: Tensor, most: int) -> Tensor:
         """The pairs of the boxes' parts, `steps` heights further down."""
@@ -120,7 +123,7 @@ class Walk(NamedTuple):
 
     def _without_negligible(self, pairs: Tensor) -> Tensor:
         functions, allowed = self.negligible
-        step = max(1, _MAX_PAIRS // 8 // self.formula.num_axes)
+        step = max(1, block_elements(pairs.device) // 4 // self.formula.num_axes)
         skipped = [
             (ranges.largest(functions, self.parameters, *self._corners(run)) <= allowed[:, None]).all(0)
             for run in (pairs.split(step, 1) if pairs.shape[1] else ())
@@ -143,10 +146,8 @@ class Walk(NamedTuple):
                 fails[sides][own] = ~trial.passes(grids[side], pairs[sides][own], others, own_shares, as_rows=not side)
         return fails | (fails.flip(0) & (pairs[0] == pairs[1])) if self._symmetric else fails
 
-    def _mirrored(self, *kinds: Tensor) -> Interactions:
-        if self._symmetric:
-            kinds = tuple(torch.cat([pairs, pairs[:, pairs[0] != pairs[1]].flip(0)], 1) for pairs in kinds)
-        return Interactions(*kinds)
+    def _mirrored(self, pairs: Tensor) -> Tensor:
+        return torch.cat([pairs, pairs[:, pairs[0] != pairs[1]].flip(0)], 1) if self._symmetric else pairs
 
 
 def as_runs(rows: Tensor, columns: Tensor, num_rows: int, num_columns: int) -> Runs:
@@ -157,7 +158,7 @@ def as_runs(rows: Tensor, columns: Tensor, num_rows: int, num_columns: int) -> R
     # Disjoint runs are in the same order by their starts as by their stops.
     edges = columns.gather(1, block.expand(2, -1)) + tiles * (num_columns + 1)
     starts, stops = torch.from_numpy(np.sort(edges.numpy())) if edges.is_cpu else edges.sort().values
-    opens = starts != stops.roll(1)
-    bounds = torch.stack([starts[opens], stops[opens.roll(-1)]], 1)
+    opens = (starts != stops.roll(1)).nonzero()[:, 0]
+    bounds = torch.stack([starts[opens], stops[opens.roll(-1) - 1]], 1)
     firsts = torch.arange(ceil_div(num_rows, TILE) + 1, device=rows.device) * (num_columns + 1)
     return Runs(torch.searchsorted(bounds[:, 0].contiguous(), firsts), bounds % (num_columns + 1))
