@@ -13,6 +13,11 @@ def common_shape(first: torch.Size, *others: torch.Size) -> torch.Size:
     return torch.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop() if shapes else first
 
 
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Tensor.to, without its cost in the usual case."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def same_index(a: object, b: object) -> bool:
     return a is b or (isinstance(a, slice) and isinstance(b, slice) and a == b)
 

@@ -13,7 +13,7 @@ from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from . import likelihood
@@ -24,6 +24,7 @@ from .kernels.lazy import LazyKernelMatrix
 from .kernels.namesakes import as_ours
 from .kernels.result import ForwardResult
 from .operators.exact import ExactOperator, NoisyOperator, adopt
+from .operators.formed import FormedOperator
 from .operators.hosted import to_host
 from .operators.posterior import PosteriorOperator
 from .operators.solved import is_always_factorised
@@ -88,7 +89,7 @@ def _scale_rows(original: Method, diagonal: DiagLinearOperator, other: LinearOpe
     """BoTorch's outcome transform scales every posterior. Forming a small one is quicker than two lazy products."""
     # A caller who reads only the mean is not to be refused for the variances.
     with contextlib.suppress(SolverError):
-        other = DenseLinearOperator(other.to_dense())
+        return FormedOperator(original(diagonal, other.to_dense()))
     return original(diagonal, other)
 
 

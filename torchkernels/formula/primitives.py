@@ -10,7 +10,7 @@ import torch
 
 from . import elementary
 from .elementary import LN2, other_leg
-from .graph import ONE, ZERO, Expr, absolute, if_equal, if_less, node, ordered, rewrite, square, wrap
+from .graph import ONE, ZERO, Expr, absolute, factors, if_equal, if_less, node, ordered, rewrite, square, wrap
 
 
 @dataclass(frozen=True)
@@ -175,12 +175,17 @@ def differential(root: Expr, moves: Mapping[Expr, Expr], again: bool = False) ->
     return tangents[root]
 
 
+def _may_be_steep(call: Expr) -> bool:
+    """Whether its first derivative can be infinite. Beyond ν = ½, only a later one of Matérn's is."""
+    return PRIMITIVES[call.op].singular and not (call.op == "matern" and call.data[0])
+
+
 def _chain(current: Expr, inner: list[Expr], again: bool) -> Expr:
     primitive, total = PRIMITIVES[current.op], ZERO
     if primitive.slopes is not None:
         for slope, tangent in zip(primitive.slopes(current, *current.args), inner, strict=True):
             change = slope * tangent
-            if primitive.singular and not tangent.uniform:
+            if _may_be_steep(current) and not tangent.uniform:
                 # Where an argument stands still, as α·r does in α at r = 0, an infinite slope contributes nothing.
                 guarded = if_equal(tangent, 0, 0, change)
                 # That branch has no derivative, so a finite slope must not take it.
@@ -199,9 +204,32 @@ def _lower_node(current: Expr, backend: str, dtype: torch.dtype) -> Expr:
         return ZERO + torch.finfo(dtype).tiny
     if current.op in ("mul", "square", "abs") and ONE in current.args:
         return current.args[-1] if current.args[0] is ONE else current.args[0]
+    if backend == "torch" and (quicker := _in_fewer_steps(current)) is not current:
+        return quicker
     primitive = PRIMITIVES.get(current.op)
     # Triton's float64 exponential branches, and so serialises a tile.
     slow = (current.op, backend, dtype) == ("exp2", "triton", torch.float64)
     if primitive is None or primitive.expansion is None or (getattr(primitive, backend) and not slow):
         return current
     return lower(primitive.expansion(current, dtype), backend, dtype)
+
+
+def _coefficient(root: Expr) -> tuple[Expr, Expr]:
+    """`root` as a constant times the rest."""
+    if root.op == "constant":
+        return root, ONE
+    return (root.args[0], root.args[1]) if root.op == "mul" and root.args[0].op == "constant" else (ONE, root)
+
+
+def _in_fewer_steps(current: Expr) -> Expr:
+    """What a compiler would do for torch, where every operation is a call."""
+    if current.op == "mul" and current.uniform:
+        (a, a_rest), (b, b_rest) = map(_coefficient, current.args)
+        return (a * b) * (a_rest * b_rest)
+    if current.op == "exp" and not current.uniform:
+        uniform, varying = factors(current.args[0])
+        constant, rest = _coefficient(uniform)
+        if constant is not ONE:
+            # The change of base is free here, and on the CPU exp2 takes a third of the time.
+            return node("exp2", (constant / LN2 * rest) * varying)
+    return current

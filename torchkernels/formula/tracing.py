@@ -7,13 +7,16 @@ import numbers
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
 
 from . import graph
 from .graph import ONE, ZERO, Expr, if_equal, if_less, node
+
+_OURS = "torchkernels.kernels"
 
 
 class UntraceableFormulaWarning(UserWarning):
@@ -148,6 +151,15 @@ class _Untraced:
 
 def trace(function: Callable[..., Any], argument: Expr, parameters: Mapping[str, Expr]) -> Expr:
     """The expression for `function(argument, **parameters)`, or a node that calls it on tensors."""
+    # A user's function may read anything, so it runs anew each time. Our own plain ones read only their arguments.
+    is_pure = (
+        type(function) is FunctionType and not function.__closure__ and function.__globals__.get("__package__") == _OURS
+    )
+    return (_trace_once if is_pure else _trace)(function, argument, *parameters.items())
+
+
+def _trace(function: Callable[..., Any], argument: Expr, *named: tuple[str, Expr]) -> Expr:
+    parameters = dict(named)
     try:
         result = _operand(function(Traced(argument), **{name: Traced(value) for name, value in parameters.items()}))
     except (TypeError, AttributeError, ValueError, RuntimeError) as failure:
@@ -159,6 +171,9 @@ def trace(function: Callable[..., Any], argument: Expr, parameters: Mapping[str,
     untraced = _Untraced(function, tuple(parameters))
     _check_and_warn(untraced, reason)
     return node("call", argument, *parameters.values(), data=untraced)
+
+
+_trace_once = lru_cache(maxsize=1024)(_trace)
 
 
 def _check_and_warn(untraced: _Untraced, reason: str) -> None:

@@ -9,9 +9,9 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from torch import Tensor
 
 from ..hardware import has_float64
-from ..operators.exact import ExactOperator, adopt, counterpart
+from ..operators.exact import ExactOperator, counterpart
 from .base import Kernel
-from .lazy import result_dtype
+from .lazy import operator_of, result_dtype
 from .namesakes import as_ours
 from .precision import in_float64
 
@@ -22,14 +22,13 @@ def child_operator(
     kernel = as_ours(kernel)
     if select:
         x1, x2 = Kernel.select(kernel, x1, x2)
-    options = {"diag": False, "last_dim_is_batch": last_dim_is_batch, **params}
     # A solve magnifies the rounding of a stored matrix, which unlike a formula cannot be evaluated again.
-    widens = x1.dtype == x2.dtype in (torch.float32, torch.float64) and has_float64(x1.device)
-    if widens and (wide := in_float64(kernel)) is not None:
+    widens = not isinstance(kernel, Kernel) and x1.dtype == x2.dtype in (torch.float32, torch.float64)
+    if widens and has_float64(x1.device) and (wide := in_float64(kernel)) is not None:
         wide_x1 = x1.double()
-        found = adopt(wide.forward(wide_x1, wide_x1 if x1 is x2 else x2.double(), **options))
+        found = operator_of(wide, wide_x1, wide_x1 if x1 is x2 else x2.double(), last_dim_is_batch, **params)
         return found.type(result_dtype(x1, x2, kernel.parameters()))
-    return adopt(kernel.forward(x1, x2, **options))
+    return operator_of(kernel, x1, x2, last_dim_is_batch, **params)
 
 
 @counterpart.register(LazyEvaluatedKernelTensor)

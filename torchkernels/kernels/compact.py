@@ -1,19 +1,20 @@
 """A kernel that is exactly 0 beyond its lengthscale."""
 
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import gpytorch
 from torch import Tensor
 
-from ..formula.graph import Expr
+from ..formula.graph import Expr, clamp, polynomial
 from .declared import FormulaKernel
 from .hyperparameters import Hyperparameter, Value
 from .namesakes import drop_in
 from .pair import Pair
 
 
-def _wendland(r: Tensor, j: int, q: int) -> Tensor:
+@lru_cache(maxsize=256)
+def _wendland(r: Expr, j: int, q: int) -> Expr:
     """Rasmussen and Williams (2006), equation 4.21. For q = 2 they have j² + 4j + 3, and GPyTorch has 5j + 3."""
     coefficients: list[list[float]] = [
         [],
@@ -21,8 +22,8 @@ def _wendland(r: Tensor, j: int, q: int) -> Tensor:
         [j + 2, (5 * j + 3) / 3],
         [j + 3, (6 * j**2 + 36 * j + 45) / 15, (j**3 + 9 * j**2 + 23 * j + 15) / 15],
     ]
-    r = r.clamp(max=1)
-    return (1 - r) ** (j + q) * sum((c * r**power for power, c in enumerate(coefficients[q], 1)), 1)
+    r = clamp(r, high=1)
+    return (1 - r) ** (j + q) * polynomial(r, [1, *coefficients[q]])
 
 
 @drop_in
@@ -43,8 +44,7 @@ class PiecewisePolynomialKernel(FormulaKernel, gpytorch.kernels.PiecewisePolynom
         self.q = int(q)
 
     def express(self, pair: Pair, **values: Tensor) -> Expr:
-        profile = partial(_wendland, j=pair.num_dims // 2 + self.q + 1, q=self.q)
-        return pair.apply(profile, pair.distance(values["lengthscale"].reciprocal()))
+        return _wendland(pair.distance(values["lengthscale"].reciprocal()), pair.num_dims // 2 + self.q + 1, self.q)
 
     def settings_repr(self) -> dict[str, Any]:
         return {"q": self.q}

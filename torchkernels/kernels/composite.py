@@ -62,10 +62,8 @@ class ScaleKernel(Kernel, gpytorch.kernels.ScaleKernel):
         return self.outputscale.unsqueeze(-1) if last_dim_is_batch else self.outputscale
 
     def operator(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
-        base, scale = (
-            child_operator(self.base_kernel, x1, x2, last_dim_is_batch, select=False, **params),
-            self._scale(last_dim_is_batch),
-        )
+        base = child_operator(self.base_kernel, x1, x2, last_dim_is_batch, select=False, **params)
+        scale = self._scale(last_dim_is_batch)
         if scale.dtype == torch.float64 != base.dtype:
             base = base.double()
         return base.expanded(common_shape(base.batch_shape, scale.shape))._mul_constant(scale)

@@ -8,6 +8,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..batching import as_dtype
 from ..formula.graph import Expr
 from ..formula.terms import DIFFERENCE
 from ..hardware import has_float64
@@ -68,10 +69,11 @@ class FormulaKernel(Kernel):
         if self.overrides("covar_dist"):
             return self.on_own_distance(x1, x2, last_dim_is_batch, **params)
         dtype = result_dtype(x1, x2, self._parameters.values())
-        points = distinct(x1, x2)
         # Integers such as timestamps may not survive float32.
-        point_dtype = dtype if all(side.is_floating_point() for side in points) else torch.float64
-        points = [side.to(point_dtype) for side in (points if has_float64(x1.device) else to_host(points))]
+        point_dtype = dtype if x1.is_floating_point() and x2.is_floating_point() else torch.float64
+        points = [
+            as_dtype(side if has_float64(side.device) else to_host(side), point_dtype) for side in distinct(x1, x2)
+        ]
         if last_dim_is_batch:
             points = [side.mT.unsqueeze(-1) for side in points]
         values = self.values(dtype, last_dim_is_batch)
@@ -79,11 +81,10 @@ class FormulaKernel(Kernel):
 
     def values(self, dtype: torch.dtype, last_dim_is_batch: bool) -> dict[str, Tensor]:
         """The hyperparameters, as `express` takes them."""
-        values = {name: getattr(self, name) for name in self.hyperparameters}
         values = {
-            name: self.hyperparameters[name].flat(value.to(dtype))
-            for name, value in values.items()
-            if torch.is_tensor(value)
+            name: hyperparameter.flat(as_dtype(value, dtype))
+            for name, hyperparameter in self.hyperparameters.items()
+            if isinstance(value := getattr(self, name), Tensor)
         }
         return {name: value.unsqueeze(-1) for name, value in values.items()} if last_dim_is_batch else values
 
@@ -147,7 +148,8 @@ class DistanceKernel(_Traced):
         self.check_inputs(x1, x2)
         dtype = result_dtype(x1, x2, self._parameters.values())
         # The empty sum brings the batch shape and a gradient of 0. A point that is not finite gives NaN.
-        return self.lengthscale[..., :0].sum(-1).add(x1.to(dtype).sum(-1) * 0).add(1).to(dtype)
+        ones = self.raw_lengthscale[..., :0].sum(-1).add(1)
+        return as_dtype(ones + as_dtype(x1, dtype).sum(-1) * 0, dtype)
 
     def _has_unit_diagonal(self) -> bool:
         """Known without building the formula, for the kernels in most use. A subclass may have changed anything."""

@@ -1,6 +1,7 @@
 """Covariances of a function's values and its partial derivatives, derived from any kernel's formula."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import gpytorch
@@ -11,11 +12,14 @@ from ..backends import pairwise
 from ..backends.elementwise import recording
 from ..batching import common_shape, with_batch
 from ..formula.directional import directional, has_directions
+from ..formula.graph import ordered
+from ..formula.primitives import lower
+from ..formula.terms import Formula
 from ..operators.exact import ExactOperator
 from ..operators.gradient import GradientOperator
 from ..operators.hosted import hosted, to_host
 from ..operators.kernel import KernelOperator
-from ..private import is_symbolic
+from ..private import as_constants, is_symbolic
 from .base import Kernel, distinct
 from .children import child_operator, validity, widened_for
 from .dot_product import PolynomialKernel
@@ -62,7 +66,7 @@ class _WithGradients(Kernel):
     def _require_smooth(self, base: KernelOperator) -> None:
         if not has_directions(base.formula):
             cause = "it counts mismatches, or measures distance under another norm than the Euclidean"
-        elif (check := directional(base.formula).is_smooth) is None or is_symbolic() or not base.shape.numel():
+        elif (check := _smoothness_check(base.formula)) is None or is_symbolic() or not base.shape.numel():
             return
         else:
             point = base.points[0].detach()[..., 0, :].nan_to_num(1, 1, 1)
@@ -74,6 +78,24 @@ class _WithGradients(Kernel):
         raise ValueError(
             f"{self} is too rough to have derivatives: {cause}. Use a smooth kernel, such as RBFKernel or "
             "MaternKernel with nu > 1. A learnable exponent must be fixed at 2."
+        )
+
+
+@lru_cache(maxsize=256)
+def _smoothness_check(base: Formula) -> Formula | None:
+    """None where the derivatives exist whatever the parameters and the points, as for Matérn-5/2."""
+    check = directional(base).is_smooth
+    if check is None or not all(term.is_euclidean for term in check.terms):
+        return check
+    if any(
+        found.op in ("parameter", "lookup", "call") for found in ordered([lower(check.profile, "torch", torch.float64)])
+    ):
+        return check
+    with as_constants():
+        return (
+            None
+            if pairwise.at_zero(check, torch.ones(check.num_parameters, dtype=torch.float64, device="cpu"))
+            else check
         )
 
 

@@ -5,7 +5,7 @@ Slicing it first spares a dense kernel the test × test block, and ExactGP asks 
 
 from __future__ import annotations
 
-import itertools
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -19,11 +19,21 @@ from ..batching import common_shape, from_the_front, same_index, takes_all
 from ..operators.eager import eager
 from ..operators.exact import ExactOperator, adopt, counterpart
 
+_UNCHANGED = nullcontext()
+
 
 def result_dtype(x1: Tensor, x2: Tensor, parameters: Any) -> torch.dtype:
     """float64 if an input or a parameter is, and otherwise float32."""
-    wide = any(tensor.dtype == torch.float64 for tensor in itertools.chain((x1, x2), parameters))
+    wide = x1.dtype is torch.float64 or torch.float64 in [tensor.dtype for tensor in (x2, *parameters)]
     return torch.float64 if wide else torch.float32
+
+
+@eager
+def operator_of(kernel: Any, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> ExactOperator:
+    """What any kernel's `forward` gives, as one of our operators."""
+    if hasattr(type(kernel), "stays_lazy") and not kernel.overrides("forward"):
+        return kernel.operator(x1, x2, last_dim_is_batch, **params)
+    return adopt(kernel.forward(x1, x2, diag=False, last_dim_is_batch=last_dim_is_batch, **params))
 
 
 def diagonal_of(kernel: Any, x1: Tensor, x2: Tensor, last_dim_is_batch: bool, **params: Any) -> Tensor:
@@ -39,10 +49,17 @@ class LazyKernelMatrix(LazyEvaluatedKernelTensor):
     @cached_property
     @eager
     def _operator(self) -> ExactOperator:
-        with torch.set_grad_enabled(self._is_grad_enabled):
-            options = {"diag": False, "last_dim_is_batch": self.last_dim_is_batch, **self.params}
-            operator = adopt(self.kernel.forward(self.x1, self.x2, **options))
+        with self._grad_mode():
+            operator = operator_of(self.kernel, self.x1, self.x2, self.last_dim_is_batch, **self.params)
         return operator.detach() if not self._is_grad_enabled and operator.requires_grad else operator
+
+    def _grad_mode(self) -> AbstractContextManager[Any]:
+        """That in which the kernel was called."""
+        return (
+            _UNCHANGED
+            if torch.is_grad_enabled() == self._is_grad_enabled
+            else torch.set_grad_enabled(self._is_grad_enabled)
+        )
 
     def evaluate_kernel(self) -> ExactOperator:
         return self._operator
@@ -65,15 +82,18 @@ class LazyKernelMatrix(LazyEvaluatedKernelTensor):
     @cached(name="kernel_diag")
     @eager
     def _diagonal(self) -> Tensor:
-        with torch.set_grad_enabled(self._is_grad_enabled):
+        with self._grad_mode():
             return diagonal_of(self.kernel, self.x1, self.x2, self.last_dim_is_batch, **self.params).contiguous()
+
+    @cached_property
+    def _stays_lazy(self) -> bool:
+        return hasattr(type(self.kernel), "stays_lazy") and self.kernel.stays_lazy()
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         # A stock part is dense, and is best evaluated after slicing. But GPyTorch indexes a batch by copying the
         # kernel, which would cut its parameters off from the gradient.
-        stays_lazy = hasattr(self.kernel, "stays_lazy") and self.kernel.stays_lazy()
-        if stays_lazy or not takes_all(batch_indices):
-            with torch.set_grad_enabled(self._is_grad_enabled):
+        if self._stays_lazy or not takes_all(batch_indices):
+            with self._grad_mode():
                 return self._operator._getitem(row_index, col_index, *batch_indices)
         block = super()._getitem(row_index, col_index, *batch_indices)
         if isinstance(block, LazyKernelMatrix) and self.x1 is self.x2 and same_index(row_index, col_index):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..batching import as_dtype
 from ..formula import graph
 from ..formula.graph import WEIGHT, Expr, X, Y
 from ..formula.terms import PRODUCT, SUM, Term, formula, norm_terms
@@ -121,7 +122,7 @@ class Pair:
     def operator(self, profile: Expr, smooth: bool, decays: bool, refuse: Callable[[], None] | None) -> KernelOperator:
         if not self._axes:
             self._place(lambda points: points.detach()[..., :0])
-        parameters = concatenate(self._parameters, 1).to(self.dtype)
+        parameters = as_dtype(concatenate(self._parameters, 1), self.dtype)
         sides = [
             concatenate([features[side] for _, features in self._axes.values()], 2) for side in range(len(self.points))
         ]

@@ -17,6 +17,7 @@ from ..batching import as_columns, point_slice, with_batch
 from ..formula.directional import directional
 from ..formula.terms import Formula
 from ..private import is_symbolic
+from .checks import check_vectors
 from .eager import eager
 from .exact import EVERYTHING, ExactOperator
 from .kernel import KernelOperator
@@ -132,7 +133,7 @@ class GradientOperator(WideOperator, StructuredOperator):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.dim() == 1:
             return self.matmul(rhs)
-        self._check_vectors(rhs)
+        check_vectors(self, rhs)
         base = self.base
         if is_symbolic(rhs) or not rhs.numel() or self._is_small():
             return pairwise.exact_matmul(self.to_dense(), rhs)

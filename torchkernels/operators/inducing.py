@@ -19,6 +19,7 @@ from ..solvers.inducing import Inducing
 from ..solvers.interface import LogDensity, Solver
 from ..solvers.masks import Observed
 from ..solvers.streaming import solve_root
+from .checks import check_vectors
 from .eager import eager
 from .exact import EVERYTHING, ExactOperator, NoisyOperator, adopt
 from .wide import WideOperator
@@ -97,7 +98,7 @@ class InducedOperator(WideOperator):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.dim() == 1:
             return self.matmul(rhs)
-        self._check_vectors(rhs)
+        check_vectors(self, rhs)
         return self.combined(self.projected(rhs.double())).to(self.dtype)
 
     @eager

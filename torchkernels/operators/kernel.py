@@ -18,12 +18,13 @@ from ..backends import pairwise, selection, spatial
 from ..backends.blocked import block_tangents
 from ..backends.engine import Engine
 from ..backends.interface import LowRank
-from ..batching import as_columns, common_shape, same_index, takes_all, with_batch
+from ..batching import as_columns, as_dtype, common_shape, same_index, takes_all, with_batch
 from ..formula.graph import quantity
 from ..formula.terms import CONSTANT, PRODUCT, Formula, Term, combine, formula
 from ..private import is_symbolic
 from ..solvers.covariance import Features
 from .autograd import Dense, Product, gradients
+from .checks import check_vectors
 from .eager import eager
 from .exact import ExactOperator, ForeignOperator, adopt
 
@@ -69,6 +70,9 @@ class KernelOperator(ExactOperator):
     def with_columns(self, columns: Tensor) -> KernelOperator:
         return self._like(self.parameters, self.points[0], columns)
 
+    def type(self, dtype: torch.dtype) -> KernelOperator:
+        return self._like(*[as_dtype(tensor, dtype) for tensor in self._args])
+
     def _size(self) -> torch.Size:
         return self._shape
 
@@ -93,7 +97,7 @@ class KernelOperator(ExactOperator):
         return self._like(parameters, rows, points[-1][..., col_index, :])
 
     def _wide_parameters(self) -> Tensor:
-        return self.parameters.to(self.points[0].dtype)
+        return as_dtype(self.parameters, self.points[0].dtype)
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         rows, columns = self.points[0][*batch_indices, row_index], self.points[-1][*batch_indices, col_index]
@@ -131,13 +135,13 @@ class KernelOperator(ExactOperator):
         alternative = "Products (operator @ v), solves, diagonals and slices need no dense matrix."
         memory.require(self._shape, self.dtype, self.device, 1, "A dense kernel matrix", alternative)
         if self._is_small():
-            return (
-                pairwise.matrix(self.formula, self._wide_parameters(), self.points[0], self.points[-1])
-                .to(self.dtype)
-                .contiguous()
-            )
+            return self._in_one_block().contiguous()
         flat = self._flat()
         return Dense.apply(self._engine(flat), self._shape, *flat)
+
+    def _in_one_block(self) -> Tensor:
+        matrix = pairwise.matrix(self.formula, self._wide_parameters(), self.points[0], self.points[-1])
+        return as_dtype(matrix, self.parameters.dtype)
 
     @eager
     def _matmul(self, rhs: Tensor) -> Tensor:
@@ -147,17 +151,16 @@ class KernelOperator(ExactOperator):
             _matmul_broadcast_shape(self._shape, rhs.shape)
         if rhs.dtype.itemsize == 2 and rhs.is_floating_point():
             rhs = rhs.to(self.dtype)
-        if (rhs.dtype, rhs.device) != (self.dtype, self.device):
-            raise TypeError(
-                f"The right-hand side is {rhs.dtype} on {rhs.device}, and the matrix {self.dtype} on {self.device}."
-            )
+        check_vectors(self, rhs)
         if self.formula.low_rank and settings.backend.value() == "auto":
             rows, scales, columns = pairwise.low_rank_factors(self.formula, self.parameters, self.points)
             return (rows @ (scales.mT * (columns.mT @ rhs.double()))).to(self.dtype)
         if not (rhs.numel() and self._shape.numel()):
             return pairwise.exact_matmul(self[..., :0].to_dense(), rhs[..., :0, :])
-        if is_symbolic(rhs) or (self._is_small() and settings.process_group.value() is None):
+        if is_symbolic(rhs):
             return pairwise.exact_matmul(self.to_dense(), rhs)
+        if selection.is_small(self.formula, self._shape.numel(), rhs.device) and settings.process_group.value() is None:
+            return pairwise.exact_matmul(self._in_one_block(), rhs)
         columns, restore = as_columns(rhs, self._shape[:-2])
         flat = self._flat()
         return restore(Product.apply(self._engine(flat), columns, *flat))
@@ -227,7 +230,7 @@ class KernelOperator(ExactOperator):
         return self
 
     def _mul_constant(self, other: Tensor) -> KernelOperator:
-        parameters = concatenate([self.parameters, other.to(self.dtype).unsqueeze(-1)], 1)
+        parameters = concatenate([self.parameters, as_dtype(other, self.dtype).unsqueeze(-1)], 1)
         return KernelOperator(
             parameters, *self.points, formula=combine((self.formula, CONSTANT), (0, 0), True), refuse=self.refuse
         )

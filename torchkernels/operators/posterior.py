@@ -29,7 +29,7 @@ from .solved import is_always_factorised
 _BLOCK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}  # test × train is formed this many entries at a time.
 _EFFICIENT_COLUMNS = 128  # With fewer, a product spends more on evaluating the kernel than on multiplying.
 _BYTES_PER_ENTRY = 96  # An iterative solve holds a dozen float64 vectors for each column.
-_SLIGHT_WORK = 2**21  # Multiplications that take about as long as setting up a lazy product.
+_SLIGHT_WORK = 2**23  # Multiplications that take about as long as setting up a lazy product.
 _SLIGHT_SIZE = 32  # Far below the sizes at which a stock operator's roots are approximate.
 _CANCELLATION = 10 * EPSILON  # What rounding leaves in a posterior variance, as a share of the prior.
 

@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from .exact import ExactOperator
 
@@ -24,9 +23,3 @@ class WideOperator(ExactOperator):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         return type(self)(*[part.to(target.device) for part in self._args], dtype=target.dtype)
-
-    def _check_vectors(self, rhs: Tensor) -> None:
-        if (rhs.dtype, rhs.device) != (self.dtype, self.device):
-            raise TypeError(
-                f"The right-hand side is {rhs.dtype} on {rhs.device}, and the matrix {self.dtype} on {self.device}."
-            )

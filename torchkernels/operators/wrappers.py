@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from linear_operator import operators as stock
 
-from .exact import EVERYTHING, ExactOperator, adopt, counterpart
+from .exact import EVERYTHING, ExactOperator, ForeignOperator, adopt, counterpart
+
+_MAX_DENSE_AXIS = 256  # Up to this many grid points on an axis, a dense product is quicker than three FFTs.
 
 
 @counterpart.register(stock.ZeroLinearOperator)
@@ -46,3 +48,19 @@ def _(operator: Any) -> ExactOperator:
     return adopt(
         adopt(operator.base).block(rows, rows if operator.row_eq_col_mask else operator.col_mask.nonzero()[:, 0])
     )
+
+
+@counterpart.register(stock.InterpolatedLinearOperator)
+def _(operator: Any) -> ExactOperator:
+    grid, *weights = operator.evaluate_kernel()._args
+    return ForeignOperator(type(operator)(_with_dense_axes(grid), *weights))
+
+
+def _with_dense_axes(grid: Any) -> Any:
+    """SKI's grid covariance, with its short Toeplitz factors as matrices."""
+    if type(grid) is stock.KroneckerProductLinearOperator:
+        return stock.KroneckerProductLinearOperator(*map(_with_dense_axes, grid.linear_ops))
+    if type(grid) is not stock.ToeplitzLinearOperator or grid.size(-1) > _MAX_DENSE_AXIS:
+        return grid
+    places = torch.arange(grid.size(-1), device=grid.device)
+    return stock.DenseLinearOperator(grid.column[..., (places[:, None] - places).abs()])

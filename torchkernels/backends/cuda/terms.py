@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...formula.terms import Term
+from ..distances import centred
 from ..interface import Tiles
-from ..pairwise import centred
 from . import operands
 from .operands import Distances, Factors, Packed
 from .variant import moment_width
