@@ -174,6 +174,18 @@ def test_the_units_of_a_table_do_not_matter(folder, capsys):
         predict(capsys, "a\n1e200\n1e300\n", "runs/table")
 
 
+def test_a_model_with_an_infinite_option_opens_also_as_it_was_released(folder):
+    folder("table.csv", table())
+    folder("job.toml", '[data]\nsource = "table.csv"\n[kernel]\noptions = { nu = inf }')
+    main(["fit", "job.toml", "--output", "."])
+    stored = torch.load("model.pt")
+    assert stored["config"]["kernel"]["options"] == {"nu": math.inf}
+    stored["config"]["kernel"]["options"]["nu"] = None
+    torch.save(stored, "released.pt")
+    for name in ("model.pt", "released.pt"):
+        assert predict_saved(name, torch.tensor([4.5]))[0].item() == pytest.approx(math.sin(1.5), 0.02)
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic", None)
     with pytest.raises(SystemExit, match="`command` extra, of which pydantic"):

@@ -40,6 +40,7 @@ def write(folder, name, content):
         ('[data]\nsource = "Terrain"', 'must be "terrain"'),
         ('[kernel]\nname = "MaternKernal"', "Unknown kernel 'MaternKernal'. Did you mean MaternKernel"),
         ("[kernel]\noptions = { mu = 2 }", "unexpected keyword argument 'mu'"),
+        ("[kernel]\noptions = { batch_shape = [2] }", "fits one model"),
         ('[kernel]\nname = "FormulaKernel"', "built in Python"),
         ('[kernel]\nname = "SigmoidKernel"', "not positive definite"),
         ('[data]\nsource = "missing.csv"', r"missing\.csv"),

@@ -68,7 +68,8 @@ class Config(Section):
     training: Training = Training()
 
     def as_stored(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=None if self.training.by_adam else {"training": ADAM_KEYS})
+        stored = self.model_dump(mode="json", exclude=None if self.training.by_adam else {"training": ADAM_KEYS})
+        return stored | {"kernel": self.kernel.model_dump()}  # JSON has no infinity, which `nu` and `norm` may be.
 
 
 # The job that runs when none is named, as in configs/terrain.toml.

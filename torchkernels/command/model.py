@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import gpytorch
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,8 +76,10 @@ def make_kernel(config: Kernel, num_dims: int) -> Any:
     ]
     if config.name not in known:
         raise ConfigError(f"Unknown kernel {config.name!r}. {suggestion(config.name, known)}")
-    num_active = len(config.options.get("active_dims", range(num_dims)))
+    if "batch_shape" in config.options:
+        raise ConfigError("kernel.options cannot have a batch_shape, since the command fits one model.")
     try:
+        num_active = np.size(config.options.get("active_dims", range(num_dims)))
         base = operator.attrgetter(config.name)(torchkernels)(
             **{"ard_num_dims": num_active} if config.ard else {}, **config.options
         )

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .columns import NUMBERS, read_columns
 from .ranks import choose_device
-from .storage import MODEL_KEYS, StorageError, load, rebuild, replace
+from .storage import StorageError, load_model, rebuild, replace
 from .tables import DataError, Row, read_table
 
 
 def predict_saved(path: Path | str, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and standard deviation of a saved model's target, at `inputs` in the data's own units."""
-    stored = load(Path(path), "model", MODEL_KEYS)
+    stored = load_model(Path(path))
     names, inputs = stored["columns"][:-1], torch.as_tensor(inputs, dtype=torch.float64)
     if inputs.ndim < 2:
         inputs = inputs.reshape(-1, 1)
@@ -42,7 +42,7 @@ def run(model: Path, table: Path, output: Path | None, encoding: str | None, dec
 
 
 def _with_predictions(model: Path, path: Path, encoding: str, decimal: str | None) -> str:
-    stored, table = load(model, "model", MODEL_KEYS), read_table(path, encoding)
+    stored, table = load_model(model), read_table(path, encoding)
     *inputs, target = stored["columns"]
     columns = read_columns(table, [table.find(name) for name in inputs], decimal)
     totals = set(columns.total_lines)

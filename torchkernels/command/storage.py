@@ -1,5 +1,6 @@
 """The files of an output folder: model.pt and checkpoint.pt, and which job they belong to."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -53,6 +54,14 @@ def load(path: Path, kind: str, keys: set[str]) -> dict[str, Any]:
     return content
 
 
+def load_model(path: Path) -> dict[str, Any]:
+    stored = load(path, "model", MODEL_KEYS)
+    # Release 0.1.0 stored an infinite option as None. TOML can give None in no other way.
+    options = stored["config"]["kernel"]["options"]
+    options.update({name: math.inf for name, value in options.items() if value is None})
+    return stored
+
+
 def describe(model: Model, config: Config, data: Dataset, job: dict[str, str]) -> dict[str, Any]:
     """What model.pt holds."""
     return {
@@ -97,7 +106,7 @@ def claimed(folder: Path, planned: dict[str, Any]) -> Iterator[None]:
 def _refuse_other_job(path: Path, planned: dict[str, Any]) -> None:
     advice = "Choose another folder with --output, or delete that model."
     try:
-        stored = load(path, "model", MODEL_KEYS)
+        stored = load_model(path)
     except StorageError as failure:
         raise StorageError(f"{failure} {advice}") from None
     if stored.get("job") != planned["job"] and not _same_work(stored, planned):
