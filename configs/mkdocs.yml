@@ -6,6 +6,7 @@ use_directory_urls: false
 theme:
   name: material
   font: false
+  features: [navigation.sections]
 extra_css: [extra.css]
 hooks: [../scripts/docs_math.py]
 plugins:
@@ -19,26 +20,37 @@ markdown_extensions:
   - tables
   - pymdownx.superfences
   - pymdownx.arithmatex: { generic: true }
-validation: { anchors: warn, unrecognized_links: warn }
+validation: { omitted_files: warn, anchors: warn, unrecognized_links: warn }
 nav:
-  - index.md
-  - kernels.md
-  - choosing.md
-  - migrating.md
-  - own-kernels.md
-  - models.md
-  - fitting.md
-  - fit.md
-  - maps.md
-  - samples.md
-  - gradients.md
-  - sparse.md
-  - accuracy.md
-  - solver.md
-  - large-data.md
-  - platforms.md
-  - performance.md
-  - benchmarks.md
-  - architecture.md
-  - api.md
-  - changelog.md
+  - Overview: index.md
+  - Guides:
+      - guides/regression.md
+      - guides/kriging.md
+      - guides/time-series.md
+      - guides/bayesian-optimisation.md
+      - guides/deep-kernels.md
+      - guides/batches.md
+      - fit.md
+      - migrating.md
+  - Building a model:
+      - choosing.md
+      - kernels.md
+      - own-kernels.md
+      - models.md
+      - gradients.md
+      - sparse.md
+  - Fitting and predicting:
+      - fitting.md
+      - maps.md
+      - samples.md
+      - large-data.md
+  - Accuracy and speed:
+      - accuracy.md
+      - solver.md
+      - performance.md
+      - benchmarks.md
+      - platforms.md
+  - The project:
+      - architecture.md
+      - api.md
+      - changelog.md

@@ -46,11 +46,11 @@ for _ in range(80):
 print(f"True:   {truth}\nFitted: {model.kernel}")
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained", width_ratios=(2, 1))
-left.plot(x, y, linewidth=0.5)
+left.plot(x.numpy(), y.numpy(), linewidth=0.5)
 left.set_title("The signal")
 with torch.no_grad():
     for label, kernel in (("true", truth), ("fitted", model.kernel)):
-        right.plot(x[:150], kernel(x[:150], x[:1]).to_dense(), label=label)
+        right.plot(x[:150].numpy(), kernel(x[:150], x[:1]).to_dense().numpy(), label=label)
 right.set(title="Its covariance", xlabel="distance")
 right.legend()
 figure.savefig("custom_kernel.png")

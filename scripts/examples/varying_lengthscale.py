@@ -60,10 +60,10 @@ for panel, name, kernel in zip(panels, ("one", "a varying"), (tk.RBFKernel(lengt
         optimiser.step()
     with torch.no_grad():
         posterior = model.eval()(grid)
-        panel.fill_between(grid[:, 0], *posterior.confidence_region(), alpha=0.3)
-        panel.plot(grid, posterior.mean, x, y, "k.", markersize=2)
+        panel.fill_between(grid[:, 0].numpy(), *torch.stack(posterior.confidence_region()).numpy(), alpha=0.3)
+        panel.plot(grid.numpy(), posterior.mean.numpy(), x.numpy(), y.numpy(), "k.", markersize=2)
         panel.set_title(f"With {name} lengthscale")
         print(f"RMSE with {name} lengthscale: {(posterior.mean - signal(grid)).square().mean().sqrt():.3f}")
-panels[2].semilogy(grid, gibbs.lengthscale_at(grid).detach())
+panels[2].semilogy(grid.numpy(), gibbs.lengthscale_at(grid).detach().numpy())
 panels[2].set_title("The learnt lengthscale")
 figure.savefig("varying_lengthscale.png")
