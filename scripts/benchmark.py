@@ -113,8 +113,8 @@ def summary(record: Record) -> str:
             continue
         memory = f", {number(result['peak_mib'])} MiB" if "peak_mib" in result else ""
         compiling = f", compiling {result['compile_ms'] / 1e3:.1f} s" if "compile_ms" in result else ""
-        parts.append(f"{library} {number(result['ms'])} ms{memory}{compiling} ({answer(result)})")
-    return " | ".join(parts + [f"{record.ratio or 0:.2f}x"] * bool(record.ratio) + ["WRONG"] * record.failed)
+        parts.append(f"{library} {number(result['ms'])} ms{memory}{compiling} ({answer(result) or 'unchecked'})")
+    return " | ".join(parts + [f"{record.ratio or 0:.3g}x"] * bool(record.ratio) + ["WRONG"] * record.failed)
 
 
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:

@@ -34,7 +34,7 @@ def duration(ms: float) -> str:
 
 
 def times(ratio: float | None) -> str:
-    return "–" if ratio is None else f"**{ratio:.2f}×**" if is_slower(ratio) else f"{number(ratio)}×"
+    return "–" if ratio is None else f"**{ratio:.2g}×**" if is_slower(ratio) else f"{number(ratio)}×"
 
 
 def is_slower(ratio: float | None) -> bool:
@@ -156,11 +156,11 @@ class Report:
             row["MiB"] = number(round(ours["peak_mib"], 1)) if ours["peak_mib"] >= 0.1 else "< 0.1"
         return row | {"Ratio": times(record.ratio)}
 
-    def kernels(self, group: str) -> str:
+    def kernels(self) -> str:
         columns = {}
         for machine in self.records:
             for direction, backward in (("forward", "none"), ("backward", "parameters")):
-                records = [r for r in self.measured(machine, group) if r.cell.backward == backward and r.ours]
+                records = [r for r in self.measured(machine, "kernels") if r.cell.backward == backward and r.ours]
                 if found := {record.cell.kernel: record.ours["ms"] for record in records}:
                     columns[self.marked(f"{machine} {direction}", records)] = {
                         name: f"{number(ms)} ({ms / found['Matern52']:.1f})" for name, ms in found.items()
@@ -194,7 +194,9 @@ class Report:
                 [record.ratio for record in records],
                 [groups.index(record.cell.group) for record in records],
                 edgecolors=(colours := ["C3" if is_slower(record.ratio) else "C0" for record in records]),
-                facecolors=["none" if self.is_older(r) else colour for r, colour in zip(records, colours, strict=True)],
+                facecolors=[
+                    "white" if self.is_older(r) else colour for r, colour in zip(records, colours, strict=True)
+                ],
                 alpha=0.6,
             )
             axes.axvline(1, color="black", linewidth=0.8)
