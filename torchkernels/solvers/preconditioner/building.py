@@ -101,11 +101,9 @@ class Preconditioner:
                 # A member that has little left would go on to factorise its rounding.
                 block.masked_fill_(((failed != 0) | (left.mean(-1) <= SMALL_REMAINDER))[..., None, None], 0)
             residual = (residual - torch.linalg.vector_norm(block, dim=-2).square()).clamp_min(0)
-            latest = block[..., -max(1, count // 4) :, :].square().mean(-2)
-            remainder, share = max(
-                (torch.stack([residual, latest], -2) / noise.unsqueeze(-2)).mean(-1).view(-1, 2).tolist()
-            )
-            advanced = Progress(progress.rank + count, remainder, progress.remainder, share * self.size)
+            gain = block[..., -max(1, count // 4) :, :].square().mean(-2) * self.size
+            members = (torch.stack([residual, gain], -2) / noise.unsqueeze(-2)).mean(-1)
+            advanced = progress.after(count, members.view(-1, 2).tolist())
             if not progress.rank and planner.prefers_neighbours_alone(advanced):
                 break
             factor, progress = torch.cat([factor, block], -2), advanced

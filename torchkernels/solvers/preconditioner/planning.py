@@ -36,15 +36,26 @@ _ROUGH_REMAINDER = 100  # In the plane, neighbours alone do best if a first bloc
 
 
 class Progress(NamedTuple):
-    """How far the pivots have come, in the member that is furthest behind. Variances are relative to the noise."""
+    """How far the pivots have come, at worst among the members. Variances are relative to the noise."""
 
     rank: int
     remainder: float
     """The mean variance that is left."""
     previous: float
     """The same before the last block."""
-    gain: float = math.inf
-    """The total variance that one of the latest pivots took."""
+    crowd: float = math.inf
+    """With how many others a point is still correlated."""
+    conditioned: float = math.inf
+    """The iterations, beyond the fewest, that a few neighbours would leave."""
+
+    def after(self, count: int, members: list[list[float]]) -> "Progress":
+        """Each member gives its remainder, and the total variance that one of the latest pivots took."""
+        remainders, crowds = [left for left, _ in members], [gain / (1 + left) for left, gain in members]
+        conditioned = [
+            min(_ITERATIONS_PER_CROWD * crowd - 1, _ITERATIONS_PER_ROOT_CONDITIONED * math.sqrt(left))
+            for left, crowd in zip(remainders, crowds, strict=True)
+        ]
+        return Progress(self.rank + count, max(remainders), self.remainder, max(crowds), max(conditioned))
 
 
 class Outlook(NamedTuple):
@@ -69,7 +80,7 @@ class Planner:
         return self.cost.iteration_seconds(self.covariance, rank, TYPICAL_COLUMNS)
 
     def outlook(self, progress: Progress) -> Outlook:
-        rank, remainder, _, gain = progress
+        rank, remainder, _, crowd, conditioned = progress
         plain = Outlook(
             None,
             _FEWEST_ITERATIONS + _ITERATIONS_PER_ROOT * math.sqrt(remainder),
@@ -79,10 +90,7 @@ class Planner:
             return plain
         if self.axes <= MAX_SPATIAL_AXES:
             return Outlook(SPATIAL, _SPATIAL_ITERATIONS, _SPATIAL_SPREAD)
-        crowd = gain / (1 + remainder)
-        iterations = _FEWEST_ITERATIONS + min(
-            _ITERATIONS_PER_CROWD * crowd - 1, _ITERATIONS_PER_ROOT_CONDITIONED * math.sqrt(remainder)
-        )
+        iterations = _FEWEST_ITERATIONS + min(conditioned, _ITERATIONS_PER_ROOT_CONDITIONED * math.sqrt(remainder))
         setup = self.cost.search_seconds(self.size) + self.cost.conditioning_seconds(self.size, rank, SCATTERED.size)
         # Where the noise outweighs the remainder, neighbours have little to tell.
         if remainder < 1 or setup > (plain.iterations - iterations) * self._iteration_seconds(rank):
