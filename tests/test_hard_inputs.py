@@ -328,6 +328,8 @@ def test_mirrored_tiles(monkeypatch):
         compare_product("Matern-5/2", kernel, x, x, columns=1)
         v = torch.randn(601, device=on)
         assert relative_error((kernel(x) @ (v * 1e-28)) * 1e28, kernel(x) @ v) < 1e-6
+        faint = tk.AdditiveKernel(*[tk.ScaleKernel(tk.RBFKernel(), outputscale=1e-25) for _ in range(2)]).to(on)
+        assert relative_error((faint(x[:300]) @ v[:300]) * 1e25, 2 * tk.RBFKernel().to(on)(x[:300]) @ v[:300]) < 1e-5
         x[0] = math.nan
         assert (kernel(x) @ torch.ones(601, device=on)).isnan().all()
 

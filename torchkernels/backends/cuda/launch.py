@@ -28,6 +28,7 @@ MIN_TENSOR_CORE_WORK = 2**31
 """Under this many pairs times axes, differences take less time than preparing the tensor cores' operands."""
 _MIN_DENSE_TENSOR_CORE_AXES = 17  # With fewer, writing the matrix is the bottleneck.
 MIN_MIRRORED_POINTS = 16384
+_FIXED_POINT_UNIT = 2.0**-60  # Of the largest sum. It leaves int64 three bits to spare.
 _MIN_LOOPED_AXES = 128
 _WARPS_PER_PROCESSOR = 256
 _MAX_SUMMED_TILES = 4096
@@ -80,7 +81,8 @@ class TritonTiles(CompiledTiles):
     def _times_vector(self, rhs: Tensor, plan: Plan) -> Tensor:
         n, variant, right = self.shape[1], self._variant(plan, "matmul", width=1), operands.by_column(rhs)[:, 0]
         symmetric = self.rows is self.columns and self.formula.decays and self.runs is None and plan == Plan()
-        if not (symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS):
+        mirrors = symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS
+        if not mirrors or self._unit_peaks is None:
             return self._row_sums(variant, (n, 1), right=right, width=1)
         # The unit of the fixed-point sums, none of which can exceed k(0) · Σ|right|.
         units = torch.linalg.vector_norm(right, 1, 1, dtype=torch.float64) * self._unit_peaks
@@ -91,14 +93,18 @@ class TritonTiles(CompiledTiles):
         return upper.add_(mirror[:, :n, None] * units[:, None, None])
 
     @cached_property
-    def _unit_peaks(self) -> Tensor:
-        """2⁻⁶⁰ of the largest |k|, or NaN if a point is not finite."""
+    def _unit_peaks(self) -> Tensor | None:
+        """2⁻⁶⁰ of the largest |k|, or NaN if a point is not finite. None if float32 cannot scale a tile that far."""
         # So few numbers are quicker on the host.
-        parameters = self.parameters.cpu().double()
+        parameters, profile = self.parameters.cpu().double(), self.formula.profile
         zero = parameters.new_zeros(self.formula.num_axes, 1)
-        envelope = envelopes(self.formula, "product")._replace(roots=(self.formula.profile,))
-        peaks = torch.cat([ranges.largest(envelope, own, (zero, zero), (zero, zero))[0] for own in parameters])
-        return (peaks * 2.0**-60).to(self.rows.device) + (self.rows * 0).sum((1, 2))
+        envelope = envelopes(self.formula, "product")._replace(roots=(profile, factors(profile)[1]))
+        peaks, in_tiles = torch.cat(
+            [ranges.largest(envelope, own, (zero, zero), (zero, zero)) for own in parameters], 1
+        )
+        if not in_tiles.min() > _FIXED_POINT_UNIT:
+            return None
+        return (peaks * _FIXED_POINT_UNIT).to(self.rows.device) + (self.rows * 0).sum((1, 2))
 
     def _transposed_dense(self) -> Tensor:
         batch, n, m = self.shape
