@@ -334,6 +334,18 @@ def test_mirrored_tiles(monkeypatch):
         assert (kernel(x) @ torch.ones(601, device=on)).isnan().all()
 
 
+@pytest.mark.parametrize("scale", [0, 1, 1e-300])
+def test_mirrored_tiles_in_float64(scale, monkeypatch):
+    monkeypatch.setattr("torchkernels.backends.cuda.launch.MIN_MIRRORED_POINTS", 0)
+    x, v = torch.randn(2, 300, 2, dtype=torch.float64, device=device_of("triton"))
+    # One entry sets the unit of the sums, and no other point feels it.
+    x[0], v[0] = 100, 1e8
+    expected = (-(x.unsqueeze(1) - x).square().sum(-1) / 2).exp() @ v[:, 0]
+    with tk.settings.backend("triton"), torch.no_grad():
+        found = tk.RBFKernel().to(x).initialize(lengthscale=1.0)(x) @ (v[:, 0] * scale)
+    assert relative_error(found[1:] / scale, expected[1:]) < 1e-14 if scale else not found.any()
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_composites_shapes_and_scales(seed, on):
     choice = random.Random(seed)

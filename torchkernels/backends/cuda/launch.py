@@ -18,9 +18,9 @@ from ..variant import Task
 from . import operands
 from .jit import DoesNotFit, argument_names, launch, require_viable
 from .operands import pad_rows, padded
-from .plans import MIRRORED_SHAPE, Plan, least_shared_memory, plans, tile_shape, with_resident_rows
+from .plans import MIRRORED_SHAPE, Plan, least_shared_memory, mirrored_shape, plans, tile_shape, with_resident_rows
 from .terms import TermOperands
-from .variant import PADDING, GPUVariant, TensorCoreTerm
+from .variant import FRACTION_UNIT, PADDING, GPUVariant, TensorCoreTerm
 
 MIN_TENSOR_CORE_AXES = 5
 """Under this many axes, tensor cores serve only products with several columns that need no guard."""
@@ -81,16 +81,16 @@ class TritonTiles(CompiledTiles):
     def _times_vector(self, rhs: Tensor, plan: Plan) -> Tensor:
         n, variant, right = self.shape[1], self._variant(plan, "matmul", width=1), operands.by_column(rhs)[:, 0]
         symmetric = self.rows is self.columns and self.formula.decays and self.runs is None and plan == Plan()
-        mirrors = symmetric and variant.shape.rows_last and rhs.dtype == torch.float32 and n >= MIN_MIRRORED_POINTS
-        if not mirrors or self._unit_peaks is None:
+        if not (symmetric and variant.shape.rows_last and n >= MIN_MIRRORED_POINTS) or self._unit_peaks is None:
             return self._row_sums(variant, (n, 1), right=right, width=1)
-        # The unit of the fixed-point sums, none of which can exceed k(0) · Σ|right|.
-        units = torch.linalg.vector_norm(right, 1, 1, dtype=torch.float64) * self._unit_peaks
-        mirror = torch.zeros_like(right, dtype=torch.int64)
-        shape = MIRRORED_SHAPE if self.formula.num_axes < MIN_TENSOR_CORE_AXES else variant.shape
-        variant = replace(variant, mirrored=True, shape=shape)
-        upper = self._row_sums(variant, (n, 1), right=right, width=1, mirror=mirror, units=units)
-        return upper.add_(mirror[:, :n, None] * units[:, None, None])
+        # The columns' sums are in fixed point. None of them can exceed k(0) · Σ|right|.
+        norms, wide = torch.linalg.vector_norm(right, 1, 1, True, dtype=torch.float64), rhs.dtype == torch.float64
+        mirror = right.new_zeros(len(right), 1 + wide, right.shape[1], dtype=torch.int64)
+        variant = replace(variant, mirrored=True, shape=mirrored_shape(variant))
+        arguments = {"left": right / norms, "right": right, "units": self._unit_peaks, "mirror": mirror}
+        upper = self._row_sums(variant, (n, 1), width=1, **arguments)
+        sums = mirror[:, 0].double().add_(mirror[:, 1], alpha=FRACTION_UNIT) if wide else mirror[:, 0]
+        return upper.add_((sums * self._unit_peaks[:, None] * norms)[:, :n, None])
 
     @cached_property
     def _unit_peaks(self) -> Tensor | None:

@@ -17,6 +17,7 @@ _PLAIN_REGISTERS = 176  # Of a thread's 255. With this, scripts/compile_sweep.py
 _TABLE_LINES = 4  # A table's coefficients and their addresses.
 _TENSOR_MEMORY = 10  # On this major capability, Triton 3.6 fails on float64 products of 64 rows or more.
 _READS_SHARED_ROWS = 9  # On this one, tensor cores take the left operand from shared memory, and not from registers.
+_MAX_MIRRORED_AXES = 4
 MIRRORED_SHAPE = Shape(256, 8, 1, rows_last=True)
 
 
@@ -85,6 +86,15 @@ def _tuned_shape(variant: GPUVariant, n: int, sparse: bool) -> Shape:
     if depth or width > 1 or task == "low_rank_gradient":
         return Shape(64, 32 if narrow else 64, 4)
     return Shape(TILE if sparse or narrow or n <= TILE else 128, 8, 1, rows_last=True)
+
+
+def mirrored_shape(variant: GPUVariant) -> Shape:
+    """Each column's sum crosses the threads, so a tile takes as many rows as the registers hold."""
+    if variant.formula.num_axes > _MAX_MIRRORED_AXES:
+        return variant.shape
+    if variant.dtype == torch.float32:
+        return MIRRORED_SHAPE
+    return variant.shape if _is_heavy(variant.formula) else MIRRORED_SHAPE._replace(rows=128)
 
 
 def with_resident_rows(variant: GPUVariant, unrolled: Sums, gpu: GPU) -> GPUVariant:

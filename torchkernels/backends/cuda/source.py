@@ -13,7 +13,7 @@ from ...formula.strides import axis_sums
 from ...formula.terms import ADJOINT, TermGradient
 from ..interface import TILE
 from .tile import Tile
-from .variant import PADDING, GPUVariant, moment_width, right_depth
+from .variant import FRACTION_UNIT, PADDING, GPUVariant, moment_width, right_depth
 
 _POINTERS = ("parameters", "rows", "columns", "out", "left", "right", "largest", "units", "mirror", "offsets", "bounds")
 _TERM_POINTERS = ("left", "right", "units", "cuts", "moments", "largest")
@@ -131,16 +131,24 @@ class _Tasks(Tile):
             )
             self.after.append(f"tl.store({target}, {scale} * {total}, i < n)")
             if variant.mirrored:
-                # Many programs add to one column's sum. In fixed point their order cannot change the result.
-                in_units = f"tl.load(right + batch * padded_m + i) * ({scale} / tl.load(units + batch))"
-                own = self.hoist(f"({in_units}).to(tl.float32){self.per_row}")
-                sums = f"tl.sum({tile} * {own}, {1 - self.across}).to(tl.int64)"
-                beyond = f"j >= first_row + {variant.shape.rows}"
-                self.line(f"tl.atomic_add(mirror + batch * padded_m + j, {sums}, {beyond}, sem='relaxed')")
+                self.mirror(tile, scale)
         else:
             self.product(
                 tile, "right", "largest", "width", variant.width, variant.looped_width, target, "1", scale, peak
             )
+
+    def mirror(self, tile: str, scale: str) -> None:
+        """Many programs add to one column's sum. In fixed point their order cannot change the result."""
+        in_units = f"tl.load(left + batch * padded_m + i) * ({scale} / tl.load(units + batch))"
+        own = self.hoist(f"({in_units}).to({self.float}){self.per_row}")
+        sums = self.let(f"tl.sum({tile} * {own}, {1 - self.across})")
+        words = [self.let(f"{sums}.to(tl.int64)")]
+        if self.variant.dtype == torch.float64:
+            words.append(f"(({sums} - {words[0]}.to(tl.float64)) * {1 / FRACTION_UNIT}).to(tl.int64)")
+        beyond = f"j >= first_row + {self.variant.shape.rows}"
+        for place, word in enumerate(words):
+            target = f"mirror + (batch * {len(words)} + {place}) * padded_m + j"
+            self.line(f"tl.atomic_add({target}, {word}, {beyond}, sem='relaxed')")
 
     def product(
         self,

@@ -10,6 +10,8 @@ PADDING = 256
 LOOP_CHUNK = 64
 """The columns of a deep operand that one step of its loop multiplies."""
 MAX_UNROLLED_AXES = 12
+FRACTION_UNIT = 2.0**-32
+"""Of the second word of a fixed-point sum, which float64 needs. It can take 2³¹ fractions."""
 
 
 class Chunk(NamedTuple):
