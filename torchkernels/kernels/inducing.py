@@ -10,6 +10,7 @@ from gpytorch.mlls import AddedLossTerm
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
+from ..batching import common_shape
 from ..likelihood import adopted
 from ..operators.exact import ExactOperator, adopt
 from ..operators.hosted import hosted, to_host
@@ -27,12 +28,11 @@ from .namesakes import as_ours, drop_in
 _JITTERS = (1e-13, 1e-11, 1e-9, 1e-7, 1e-5)
 """Shares of each inducing point's variance. The first is always added, so that the loss is smooth as points merge.
 The last covers a user's kernel that stores float32."""
+_JOINT_ENTRIES = 2**15  # Up to here a kernel's call costs more than its entries, so K_zz and K_xz share one.
 _LOSS_TERM = "inducing_point_loss_term"
 
 
-def _root(covariance: ExactOperator) -> Tensor:
-    covariance.check_definite()
-    matrix = covariance.to_dense()
+def _root(matrix: Tensor) -> Tensor:
     variances = matrix.diagonal(dim1=-2, dim2=-1)
     # A point of variance 0, such as a linear kernel's origin, has no covariances either.
     scales = torch.where(variances == 0, 1, variances)
@@ -59,7 +59,7 @@ class _TraceTerm(AddedLossTerm):
         if noise.shape[-1] != self.induced.size(-1):
             # The tasks of a point share its covariance, and each has a noise of its own.
             noise = noise.unflatten(-1, (self.induced.size(-1), -1)).reciprocal().sum(-1).reciprocal()
-        induced = self.induced.expanded(torch.broadcast_shapes(self.induced.batch_shape, noise.shape[:-1]))
+        induced = self.induced.expanded(common_shape(self.induced.batch_shape, noise.shape[:-1]))
         explained = induced.gram(noise).diagonal(dim1=-2, dim2=-1).sum(-1)
         return ((explained - (self.variances / noise).sum(-1)) / 2).to(induced.dtype).to(given.device)
 
@@ -111,12 +111,7 @@ class InducingPointKernel(Kernel, gpytorch.kernels.InducingPointKernel):
             raise RuntimeError("x1 should equal x2 in training mode. Call eval() for other covariances.")
         base, dtype = self.base_kernel, result_dtype(x1, x2, self.parameters())
         inducing, *points = (widened_for(base, x) for x in (self.inducing_points, x1, *[x2][symmetric:]))
-        inner, *sides = (
-            widened(to_host(child_operator(base, x, inducing, False, **params))) for x in (inducing, *points)
-        )
-        if symmetric and sides[0].shape.numel() <= streaming.WHOLE_ENTRIES:
-            sides = [adopt(sides[0].to_dense())]
-        covariance = InducedOperator(_root(inner), *sides, dtype=dtype)
+        covariance = InducedOperator(*self._factors(inducing, points, **params), dtype=dtype)
         if symmetric and (self.training or gpytorch.settings.sgpr_diagonal_correction.on()):
             variances = to_host(as_ours(base)(points[0], diag=True, **params)).double()
             if self.training:
@@ -126,6 +121,26 @@ class InducingPointKernel(Kernel, gpytorch.kernels.InducingPointKernel):
             else:
                 covariance += DiagLinearOperator((variances - widened(covariance)._diagonal()).clamp_min(0).to(dtype))
         return hosted(x1.device, lambda: covariance)
+
+    def _factors(self, inducing: Tensor, points: list[Tensor], **params: Any) -> tuple[Any, ...]:
+        """The root of K_zz, and K_xz for each of the `points`."""
+        base, x = as_ours(self.base_kernel), points[0]
+
+        def against_inducing(rows: Tensor) -> ExactOperator:
+            return widened(to_host(child_operator(base, rows, inducing, False, **params)))
+
+        is_formula = isinstance(base, Kernel) and base.stays_lazy() and base.num_outputs_per_input(x, x) == 1
+        is_small = x.shape[:-1].numel() * inducing.shape[-2] * base.batch_shape.numel() <= _JOINT_ENTRIES
+        if is_formula and is_small and len(points) == 1 and x.shape[:-2] == inducing.shape[:-2]:
+            joint = against_inducing(torch.cat([inducing, x], -2))
+            joint.check_definite()
+            inner, side = joint.to_dense().split([inducing.shape[-2], x.shape[-2]], -2)
+            return _root(inner), adopt(side)
+        inner, *sides = map(against_inducing, (inducing, *points))
+        inner.check_definite()
+        if len(sides) == 1 and sides[0].shape.numel() <= streaming.WHOLE_ENTRIES:
+            sides = [adopt(sides[0].to_dense())]
+        return _root(inner.to_dense()), *sides
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.base_kernel, self.active_count(num_dims))
