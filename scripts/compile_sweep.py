@@ -13,6 +13,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -63,6 +64,8 @@ class Call(NamedTuple):
             kernel(x, x.detach()[1:]).to_dense().sum().backward()
         elif self.task == "few rows":
             kernel(x[:5], x) @ v
+        elif self.task == "compact":
+            kernel(x / (2 * self.d**0.5)) @ v
         else:
             (kernel(x) @ v).sum().backward()
 
@@ -70,7 +73,8 @@ class Call(NamedTuple):
 def calls() -> list[Call]:
     tasks = [("parameters", 1), ("parameters", 16), ("parameters", 512), ("points", 64), ("dense", 1), ("few rows", 11)]
     sizes = {"Matern": (3, 10, 20, 30, 130, 700), "Matern+RBF": (10, 26, 130)}
-    return [
+    compact = [Call("Matern", d, "float32", "compact", columns) for d in (40, 128) for columns in (1, 11, 64)]
+    return compact + [
         Call(kernel, d, dtype, *task)
         for kernel in KERNELS
         for d, dtype, task in itertools.product(sizes.get(kernel, [8]), ("float32", "float64"), tasks)
@@ -124,12 +128,19 @@ def compiling_for(name: str) -> Iterator[list[Any]]:
         yield binaries
 
 
-def spilled_bytes(binary: Any) -> int:
+def dumped(binary: Any, option: str) -> str:
+    """What cuobjdump, which comes with Triton, says of it."""
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        return max(map(int, re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True))))
+        # It looks for the disassembler, which lies beside it, on the path.
+        command, environment = [str(tool), option, file.name], {"PATH": str(tool.parent)}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+
+def spilled_bytes(binary: Any) -> int:
+    return max(map(int, re.findall(r"STACK:(\d+)", dumped(binary, "--dump-resource-usage"))))
 
 
 def check(name: str, call: Call) -> bool:
