@@ -138,3 +138,26 @@ def test_a_subclass_with_a_new_formula_inherits_no_promises():
             return torch.exp(-((r - 50) ** 2))
 
     assert (Growing().decays, Growing().smooth, Growing().is_positive_definite(2)) == (False, False, None)
+
+
+def changed_in_place(r):
+    result = -r
+    alias = result
+    result *= 2
+    torch.exp_(result)
+    result.add_(1)
+    return alias
+
+
+def sum_of_masks(r):
+    return ((r < 1) + (r < 2) * ~(r < 0.5)) * r + (r < 1) + (r < 2)
+
+
+@pytest.mark.filterwarnings("error::torchkernels.UntraceableFormulaWarning")
+@pytest.mark.parametrize("profile", [changed_in_place, sum_of_masks])
+def test_a_traced_formula_means_what_it_does_on_tensors(profile):
+    class Own(tk.DistanceKernel):
+        formula = staticmethod(profile)
+
+    x = torch.linspace(0, 3, 11).unsqueeze(-1)
+    torch.testing.assert_close(Own()(x).to_dense(), profile((x - x.mT).abs()))

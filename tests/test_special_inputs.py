@@ -10,6 +10,7 @@ import pytest
 import torch
 from catalogue import chord, matern
 from gpytorch import kernels as stock
+from gpytorch.likelihoods import GaussianLikelihood
 
 import torchkernels as tk
 from torchkernels.testing import relative_error
@@ -135,3 +136,39 @@ def test_priors_count_in_the_loss():
     plain, informed = (tk.SpectralMixtureKernel(2, mixture_means_prior=given) for given in (None, prior))
     difference = gps.loss(gps.ExactGP(x, y, plain)) - gps.loss(gps.ExactGP(x, y, informed))
     assert (20 * difference).item() == pytest.approx(prior.log_prob(informed.mixture_means).sum().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("points", "parameters"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)])
+def test_an_anchor_keeps_the_digits_of_the_result(points, parameters):
+    kernel, x = tk.AnchoredKernel(tk.PowerKernel(), anchor=100.3), torch.arange(5, dtype=points)
+    kernel.base_kernel.to(parameters)
+    kernel.base_kernel.lengthscale = kernel.base_kernel.gamma = 1
+    expected = 100.3 - torch.maximum(x[:, None], x).to(parameters)
+    torch.testing.assert_close(kernel(x).to_dense(), expected, rtol=30 * torch.finfo(parameters).eps, atol=0)
+
+
+@pytest.mark.parametrize("make", [tk.RBFKernel, tk.RQKernel])
+def test_the_diagonal_at_the_largest_finite_points(make):
+    assert make()(torch.full((2, 4), 3e38), diag=True).tolist() == [1, 1]
+
+
+def test_each_dimension_of_a_batch_is_judged_alone():
+    x = torch.rand(6, 3, dtype=torch.float64)
+    kernel = tk.CosineKernel(active_dims=[0, 2], period_length=1).double()
+    columns = x[:, ::2].mT.unsqueeze(-1)
+    expected = ((torch.pi * (columns - columns.mT)).cos() + torch.eye(6)).logdet()
+    torch.testing.assert_close(kernel(x, last_dim_is_batch=True).add_jitter(1).logdet(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tk.RBFKernelGrad(active_dims=[0]) + tk.RBFKernelGrad(active_dims=[1]),
+        lambda: tk.MultitaskKernel(tk.RBFKernelGrad(active_dims=[0]), 1),
+        lambda: tk.InducingPointKernel(tk.RBFKernelGrad(active_dims=[0]), torch.rand(2, 2), GaussianLikelihood()),
+        lambda: tk.SphericalKernel(tk.MultitaskKernel(tk.RBFKernel(), 2)),
+    ],
+)
+def test_a_lazy_matrix_counts_the_outputs_of_its_parts(make):
+    matrix = make().eval()(torch.rand(5, 2))
+    assert matrix.shape == matrix.to_dense().shape == (10, 10)

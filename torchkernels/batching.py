@@ -1,10 +1,13 @@
 """Indices and batch shapes, and their flattening to the one dimension that backends and solvers take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Side = TypeVar("Side")
 
 
 def common_shape(first: torch.Size, *others: torch.Size) -> torch.Size:
@@ -20,6 +23,15 @@ def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def same_index(a: object, b: object) -> bool:
     return a is b or (isinstance(a, slice) and isinstance(b, slice) and a == b)
+
+
+def side_indices(sides: Sequence[Side], rows: object, columns: object) -> list[tuple[Side, object]]:
+    """The left and the right factor, each with its index. A symmetric block of a symmetric matrix has only the left."""
+    return (
+        [(sides[0], rows)]
+        if len(sides) == 1 and same_index(rows, columns)
+        else [(sides[0], rows), (sides[-1], columns)]
+    )
 
 
 def takes_all(indices: tuple[object, ...]) -> bool:

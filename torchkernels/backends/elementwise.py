@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..formula.graph import ZERO, Expr, add, node, ordered
 from ..formula.limits import slope_with_limits
-from ..formula.primitives import PRIMITIVES, lower
+from ..formula.lowering import lower
+from ..formula.primitives import PRIMITIVES
 from ..private import as_constants, forward_mode_active, transforms_active
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..formula.graph import ZERO, Expr, node, ordered, quantity
 from ..formula.limits import slope_with_limits
-from ..formula.primitives import lower
+from ..formula.lowering import lower
 from ..formula.terms import Formula, Term
 from ..private import is_symbolic
 from .distances import Distances, all_distances, pulls

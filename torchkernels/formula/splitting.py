@@ -1,11 +1,11 @@
 """Cuts a sum or a product into shorter formulas."""
 
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
-from .graph import ONE, Expr, add, factors, multiply, node, ordered, parameter, quantity, rewrite
-from .terms import Formula, formula
+from .graph import ONE, Expr, add, factors, multiply, ordered
+from .terms import Formula, formula, renumbered
 
 MAX_TERMS = 32  # Up to here compile time is still about linear, and one pass over the pairs is quickest.
 _TERMS_PER_PIECE = 16  # They outweigh the product with a right-hand side, which each piece repeats.
@@ -99,20 +99,13 @@ def _piece(whole: Formula, profile: Expr) -> Piece:
             used.update(start + order * stride + entry for order in range(derivatives + 1) for entry in range(size))
     parameters, axes = sorted(used), sorted({term.axis + axis for term in terms for axis in range(term.size)})
     slot = {index: place for place, index in enumerate(parameters)}
-
-    def renumber(found: Expr) -> Expr:
-        if found.op == "lookup":
-            return node("lookup", *found.args, data=(slot[found.data[0]], *found.data[1:]))
-        if found.op == "parameter":
-            return parameter(slot[found.data])
-        return quantity(numbers.index(found.data)) if found.op == "quantity" else found
-
+    renumber = partial(renumbered, of_parameter=slot.__getitem__, of_term=numbers.index)
     own = tuple(
-        replace(term, element=rewrite(term.element, renumber), axis=axes.index(term.axis), weight=slot[term.weight])
+        replace(term, element=renumber(term.element), axis=axes.index(term.axis), weight=slot[term.weight])
         for term in terms
     )
     nodes = set(ordered([profile]))
-    falling = tuple(rewrite(part, renumber) for part in whole.falling if part in nodes)
+    falling = tuple(renumber(part) for part in whole.falling if part in nodes)
     decays = whole.decays and bool(falling)
-    built = formula(rewrite(profile, renumber), own, len(axes), len(parameters), whole.smooth, decays, falling)
+    built = formula(renumber(profile), own, len(axes), len(parameters), whole.smooth, decays, falling)
     return Piece(built, tuple(parameters), tuple(axes))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Any, Literal, NamedTuple
 
 from .graph import (
@@ -272,14 +272,14 @@ def combine(parts: tuple[Formula, ...], first_axes: tuple[int, ...], product: bo
     falling: list[Expr] = []
     num_parameters = 0
     for part, first_axis in zip(parts, first_axes, strict=True):
-        profile, *elements = _shifted(
-            [part.profile, *(term.element for term in part.terms)], num_parameters, len(terms)
-        )
-        profiles.append(profile)
-        falling += _shifted(part.falling, num_parameters, len(terms))
+        shifted = partial(renumbered, of_parameter=num_parameters.__add__, of_term=len(terms).__add__)
+        profiles.append(shifted(part.profile))
+        falling += map(shifted, part.falling)
         terms += [
-            replace(term, element=element, axis=term.axis + first_axis, weight=term.weight + num_parameters)
-            for term, element in zip(part.terms, elements, strict=True)
+            replace(
+                term, element=shifted(term.element), axis=term.axis + first_axis, weight=term.weight + num_parameters
+            )
+            for term in part.terms
         ]
         num_parameters += part.num_parameters
     return formula(
@@ -293,12 +293,14 @@ def combine(parts: tuple[Formula, ...], first_axes: tuple[int, ...], product: bo
     )
 
 
-def _shifted(roots: Sequence[Expr], parameters: int, terms: int) -> list[Expr]:
-    def shift(found: Expr) -> Expr:
-        if found.op == "lookup":
-            return node("lookup", *found.args, data=(found.data[0] + parameters, *found.data[1:]))
-        if found.op == "parameter":
-            return parameter(found.data + parameters)
-        return quantity(found.data + terms) if found.op == "quantity" else found
+def renumbered(root: Expr, of_parameter: Callable[[int], int], of_term: Callable[[int], int]) -> Expr:
+    """`root` for a formula whose parameters and terms lie elsewhere."""
 
-    return [rewrite(root, shift) for root in roots]
+    def moved(found: Expr) -> Expr:
+        if found.op == "lookup":
+            return node("lookup", *found.args, data=(of_parameter(found.data[0]), *found.data[1:]))
+        if found.op == "parameter":
+            return parameter(of_parameter(found.data))
+        return quantity(of_term(found.data)) if found.op == "quantity" else found
+
+    return rewrite(root, moved)

@@ -81,6 +81,8 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "ones_like": lambda a: ONE,
     "zeros_like": lambda a: ZERO,
 }
+_COMPARISONS = ("lt", "gt", "le", "ge", "eq", "ne")
+_KEEP_MASKS = ("add", "mul", "and", "or", "invert")
 
 
 def _softplus(a: Expr) -> Expr:
@@ -98,28 +100,38 @@ def _operand(value: Any) -> Expr | None:
 
 
 def _apply(name: str, *args: Any, **kwargs: Any) -> Traced:
-    if name not in _OPERATIONS:
+    """A `name` that ends in an underscore changes its first argument, as in torch."""
+    plain = name.removesuffix("_")
+    if plain not in _OPERATIONS:
         raise TypeError(f"torch.{name} has no fused form")
-    return Traced(_OPERATIONS[name](*map(_operand, args), **{key: _operand(arg) for key, arg in kwargs.items()}))
+    on_masks = plain in _KEEP_MASKS and all(isinstance(arg, Traced) and arg.is_mask for arg in args)
+    # Masks stay masks, so their sum is their union.
+    operation = _OPERATIONS["or" if on_masks and plain == "add" else plain]
+    expr = operation(*map(_operand, args), **{key: _operand(arg) for key, arg in kwargs.items()})
+    if name != plain and isinstance(args[0], Traced):
+        args[0].expr = expr
+        return args[0]
+    return Traced(expr, on_masks or plain in _COMPARISONS)
 
 
 class Traced:
     """Stands in for a tensor, and records what is done to it."""
 
-    __slots__ = ("expr",)
+    __slots__ = ("expr", "is_mask")
     __array_ufunc__ = None  # Makes NumPy's scalars defer to our reflected operators.
 
-    def __init__(self, expr: Expr) -> None:
-        self.expr = expr
+    def __init__(self, expr: Expr, is_mask: bool = False) -> None:
+        self.expr, self.is_mask = expr, is_mask
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Traced:
-        return _apply(func.__name__.strip("_").removeprefix("special_"), *args, **(kwargs or {}))
+        name = func.__name__.strip("_") if func.__name__.startswith("_") else func.__name__
+        return _apply(name.removeprefix("special_"), *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
         if name == "where":
             return lambda condition, other: _apply(name, condition, self, other)
-        if name not in _OPERATIONS:
+        if name.removesuffix("_") not in _OPERATIONS:
             raise AttributeError(f"Tensor.{name} has no fused form")
         return lambda *args, **kwargs: _apply(name, self, *args, **kwargs)
 
@@ -132,9 +144,10 @@ def _operator(name: str, reflected: bool) -> Callable[..., Traced]:
 
 
 for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or"):
+    setattr(Traced, f"__i{_name}__", _operator(f"{_name}_", reflected=False))
     setattr(Traced, f"__r{_name}__", _operator(_name, reflected=True))
     setattr(Traced, f"__{_name}__", _operator(_name, reflected=False))
-for _name in ("neg", "abs", "invert", "lt", "gt", "le", "ge", "eq", "ne"):
+for _name in ("neg", "abs", "invert", *_COMPARISONS):
     setattr(Traced, f"__{_name}__", _operator(_name, reflected=False))
 
 

@@ -16,6 +16,7 @@ from ..operators.kernel import KernelOperator, fuse
 from .base import Kernel, distinct
 from .children import child_operator, validity
 from .hyperparameters import Value
+from .lazy import result_dtype
 
 _SUM_OF_SIDES = formula(quantity(0), (Term(SUM, 0, 0, 1, fixed_weight=True),), 1, 1, True, False)
 
@@ -41,9 +42,9 @@ class AnchoredKernel(Kernel):
         size = x1.shape[-1]
         if len(self.anchor) not in (1, size):
             raise ValueError(f"anchor has {len(self.anchor)} dimensions, but the input has {size}.")
-        anchor: Tensor = (
-            self.anchor.to(x1.dtype if x1.is_floating_point() else self.anchor.dtype).to(x1.device).expand(1, size)
-        )
+        # Integers are subtracted in float64.
+        dtype = result_dtype(x1, x2, self.parameters()) if x1.is_floating_point() else self.anchor.dtype
+        anchor = self.anchor.to(dtype).to(x1.device).expand(1, size)
         variogram = child_operator(self.base_kernel, x1, x2, last_dim_is_batch, **params)
         sides = [
             child_operator(self.base_kernel, x, anchor, last_dim_is_batch, **params).to_dense()

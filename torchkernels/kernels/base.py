@@ -178,7 +178,8 @@ class Kernel(gpytorch.kernels.Kernel):
         return None
 
     def active_count(self, num_dims: int) -> int:
-        return num_dims if self.active_dims is None else self.active_dims.numel()
+        # With last_dim_is_batch, each member sees just one of the active dimensions.
+        return num_dims if self.active_dims is None else min(num_dims, self.active_dims.numel())
 
     def refuse_if_indefinite(self, num_dims: int) -> None:
         # A subclass's `forward` may make a covariance of what this class gives it.

@@ -37,6 +37,11 @@ def _(matrix: Any) -> ExactOperator:
         return child_operator(matrix.kernel, matrix.x1, matrix.x2, matrix.last_dim_is_batch, False, **matrix.params)
 
 
+def outputs_of(kernel: AnyKernel, x1: Tensor, x2: Tensor) -> int:
+    """A part's rows for each point. With gradients among them, they depend on its active dimensions."""
+    return kernel.num_outputs_per_input(*Kernel.select(kernel, x1, x2))
+
+
 def validity(kernel: AnyKernel, num_dims: int) -> bool | None:
     kernel = as_ours(kernel)
     return kernel.is_positive_definite(num_dims) if isinstance(kernel, Kernel) else None

@@ -20,7 +20,7 @@ from ..operators.hosted import hosted
 from ..operators.kernel import fusable_form, fuse
 from ..operators.kronecker import KroneckerOperator
 from .base import Kernel
-from .children import child_operator, joint_validity, validity
+from .children import child_operator, joint_validity, outputs_of, validity
 from .discrete import IndexKernel
 from .hyperparameters import Hyperparameter, Value
 from .lazy import diagonal_of
@@ -105,6 +105,9 @@ class _Combination(Kernel):
             parts.insert(0, fuse(fusable, self.product))
         return reduce(operators.mul if self.product else operators.add, parts)
 
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return outputs_of(self.kernels[0], x1, x2)
+
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return joint_validity(self.kernels, self.active_count(num_dims))
 
@@ -155,7 +158,7 @@ class MultitaskKernel(Kernel, gpytorch.kernels.MultitaskKernel):
         return validity(self.data_covar_module, self.active_count(num_dims))
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return self.num_tasks * self.data_covar_module.num_outputs_per_input(x1, x2)
+        return self.num_tasks * outputs_of(self.data_covar_module, x1, x2)
 
     def child_kernels(self) -> list[AnyKernel]:
         return [self.data_covar_module]

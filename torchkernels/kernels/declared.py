@@ -149,7 +149,7 @@ class DistanceKernel(_Traced):
         dtype = result_dtype(x1, x2, self._parameters.values())
         # The empty sum brings the batch shape and a gradient of 0. A point that is not finite gives NaN.
         ones = self.raw_lengthscale[..., :0].sum(-1).add(1)
-        return as_dtype(ones + as_dtype(x1, dtype).sum(-1) * 0, dtype)
+        return as_dtype(ones + (as_dtype(x1, dtype) * 0).sum(-1), dtype)
 
     def _has_unit_diagonal(self) -> bool:
         """Known without building the formula, for the kernels in most use. A subclass may have changed anything."""

@@ -13,7 +13,7 @@ from ..backends.elementwise import recording
 from ..batching import common_shape, with_batch
 from ..formula.directional import directional, has_directions
 from ..formula.graph import ordered
-from ..formula.primitives import lower
+from ..formula.lowering import lower
 from ..formula.terms import Formula
 from ..operators.exact import ExactOperator
 from ..operators.gradient import GradientOperator

@@ -21,7 +21,7 @@ from ..solvers import streaming
 from ..solvers.accuracy import indefinite, require_finite
 from ..solvers.covariance import widened
 from .base import Kernel
-from .children import child_operator, validity, widened_for
+from .children import child_operator, outputs_of, validity, widened_for
 from .lazy import result_dtype
 from .namesakes import as_ours, drop_in
 
@@ -129,7 +129,7 @@ class InducingPointKernel(Kernel, gpytorch.kernels.InducingPointKernel):
         def against_inducing(rows: Tensor) -> ExactOperator:
             return widened(to_host(child_operator(base, rows, inducing, False, **params)))
 
-        is_formula = isinstance(base, Kernel) and base.stays_lazy() and base.num_outputs_per_input(x, x) == 1
+        is_formula = isinstance(base, Kernel) and base.stays_lazy() and outputs_of(base, x, x) == 1
         is_small = x.shape[:-1].numel() * inducing.shape[-2] * base.batch_shape.numel() <= _JOINT_ENTRIES
         if is_formula and is_small and len(points) == 1 and x.shape[:-2] == inducing.shape[:-2]:
             joint = against_inducing(torch.cat([inducing, x], -2))
@@ -141,6 +141,9 @@ class InducingPointKernel(Kernel, gpytorch.kernels.InducingPointKernel):
         if len(sides) == 1 and sides[0].shape.numel() <= streaming.WHOLE_ENTRIES:
             sides = [adopt(sides[0].to_dense())]
         return _root(inner.to_dense()), *sides
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return outputs_of(self.base_kernel, x1, x2)
 
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.base_kernel, self.active_count(num_dims))

@@ -76,6 +76,9 @@ class SphericalKernel(Kernel):
         like = evaluated(dtype) if wide.formula.has_tables else wide
         return KernelOperator(like.parameters.to(dtype), *wide.points, formula=like.formula, refuse=like.refuse)
 
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.base_kernel.num_outputs_per_input(*[x.new_empty(0, 3) for x in (x1, x2)])
+
     def is_positive_definite(self, num_dims: int) -> bool | None:
         return validity(self.base_kernel, 3)
 

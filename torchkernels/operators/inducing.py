@@ -10,7 +10,7 @@ from linear_operator import operators as stock
 from torch import Tensor
 
 from .. import memory
-from ..batching import common_shape, same_index, with_batch
+from ..batching import common_shape, side_indices, with_batch
 from ..private import is_symbolic
 from ..solvers import streaming
 from ..solvers.accuracy import EPSILON, MEDIAN_VARIANCE_TOLERANCE
@@ -66,11 +66,8 @@ class InducedOperator(WideOperator):
         return self._like(self.root * other.double().rsqrt()[..., None, None], *self.sides)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> InducedOperator:
-        indices = [row_index] if len(self.sides) == 1 and same_index(row_index, col_index) else [row_index, col_index]
-        sides = [
-            adopt(side._getitem(index, EVERYTHING, *batch_indices))
-            for side, index in zip((self.sides[0], self.sides[-1]), indices, strict=False)
-        ]
+        pairs = side_indices(self.sides, row_index, col_index)
+        sides = [adopt(side._getitem(index, EVERYTHING, *batch_indices)) for side, index in pairs]
         return self._like(self.root[batch_indices], *sides)
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class KernelOperator(ExactOperator):
         parameters, rows, columns = self._wide_parameters().unsqueeze(-2), self.points[0], self.points[-1]
         if self.symmetric and all(term.distance for term in self.formula.terms):
             # One value serves every point, except one that is not finite.
-            return (pairwise.at_zero(self.formula, parameters) + rows.sum(-1) * 0).to(self.dtype)
+            return (pairwise.at_zero(self.formula, parameters) + (rows * 0).sum(-1)).to(self.dtype)
         return pairwise.entries(self.formula, parameters, rows, columns).to(self.dtype)
 
     def _is_small(self) -> bool:

@@ -15,7 +15,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import memory
-from ..batching import same_index, takes_all
+from ..batching import side_indices, takes_all
 from ..private import is_symbolic
 from ..solvers import derivatives
 from ..solvers.accuracy import EPSILON, SOLVE_TOLERANCE, WORST_VARIANCE_TOLERANCE, Goal, ill_conditioned
@@ -210,10 +210,7 @@ class PosteriorOperator(ExactOperator):
             return block._rebatched(methodcaller("_getitem", EVERYTHING, EVERYTHING, *batch_indices))
         if takes_all((row_index, col_index)):
             return self
-        indices = [row_index] if len(self.sides) == 1 and same_index(row_index, col_index) else [row_index, col_index]
-        sides = [
-            side.block(index, EVERYTHING) for side, index in zip((self.sides[0], self.sides[-1]), indices, strict=False)
-        ]
+        sides = [side.block(index, EVERYTHING) for side, index in side_indices(self.sides, row_index, col_index)]
         given = self.given.with_joint(partial(_with_test_points, self.sides[0].size(-1), row_index))
         return PosteriorOperator(self.prior.block(row_index, col_index), *sides, given=given)
 

@@ -11,7 +11,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ...formula.graph import Expr, ordered
-from ...formula.primitives import PRIMITIVES, lower
+from ...formula.lowering import lower
+from ...formula.primitives import PRIMITIVES
 
 INDEX = ir.IntType(64)
 _LANE = ir.IntType(32)

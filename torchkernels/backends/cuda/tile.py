@@ -8,7 +8,8 @@ from functools import cache, reduce
 import torch
 
 from ...formula.graph import WEIGHT, Expr, X, Y, multiply, ordered, quantity, rewrite
-from ...formula.primitives import PRIMITIVES, lower
+from ...formula.lowering import lower
+from ...formula.primitives import PRIMITIVES
 from ...formula.strides import strided
 from ...formula.terms import TOTAL, Term
 from ..variant import without_shared_weight
