@@ -169,6 +169,17 @@ def test_a_network_predicts_by_the_range_of_its_best_features(monkeypatch):
     assert relative_error(network.eval()(x), network.train()(x)) < 1e-12
 
 
+def test_leaving_one_out_of_a_network_drops_no_units_and_changes_no_statistics():
+    x, y = gps.data(30)
+    network = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.2))
+    gp = gps.ExactGP(x, y, tk.RBFKernel(), features=network).double()
+    before, found = copy.deepcopy(gp.state_dict()), tk.leave_one_out(gp)
+    torch.testing.assert_close(gp.state_dict(), before, rtol=0, atol=0)
+    assert network[2].training
+    gp.set_train_data(x[1:], y[1:], strict=False)
+    assert found.mean[0].item() == pytest.approx(gps.predict(gp, x[:1])[0].item())
+
+
 def test_inducing_points():
     x, y = gps.data(200)
     likelihood = likelihoods.GaussianLikelihood()

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import gpytorch
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ def leave_one_out(model: Any) -> LeaveOneOut:
     require_data(model, "leave_one_out")
     with training(model), torch.no_grad():
         # BoTorch's models hold their raw inputs only while they train.
+        _put_networks_in_eval_mode(model)
         covariance, residuals, missing = Objective(model).problem()
     with torch.no_grad():
         covariance.check_definite()
@@ -44,6 +46,14 @@ def leave_one_out(model: Any) -> LeaveOneOut:
         event = targets.shape[targets.dim() - (1 if targets.shape[-1] == errors.shape[-1] else 2) :]
         mean = targets - errors.unflatten(-1, event)
         return LeaveOneOut(mean, variance.unflatten(-1, event).expand_as(mean))
+
+
+def _put_networks_in_eval_mode(module: torch.nn.Module) -> None:
+    """Dropout and batch norms must act as they do in a prediction."""
+    for name, child in module.named_children():
+        if name != "input_transform":
+            child.training = isinstance(child, gpytorch.Module)
+            _put_networks_in_eval_mode(child)
 
 
 def _precisions(solver: Solver, like: Tensor, shortfall: float) -> Tensor:
