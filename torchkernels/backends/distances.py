@@ -1,7 +1,7 @@
 """Squared Euclidean distances in plain torch, by differences or by a Gram matrix, and their first derivatives."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +19,21 @@ class Distances(NamedTuple):
     """All squared distances (..., n, m), and what their gradient needs."""
 
     squared: Tensor
-    scaled: Tensor | None
+    scaled: Any
     """The weighted differences of all pairs, or with a Gram matrix those of the `near` ones. The axes come last."""
-    left: Tensor | None = None
-    right: Tensor | None = None
-    """The Gram matrix's factors."""
+    left: Any = None
+    right: Any = None
+    """The Gram matrix's factors, if there is one."""
     near: Tensor | None = None
     """The indices of the pairs that are too near for it, as `nonzero` gives them."""
+
+
+class Wanted(NamedTuple):
+    """The gradients that are asked for."""
+
+    rows: bool
+    columns: bool
+    weight: bool
 
 
 def squared_distances(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
@@ -84,44 +92,48 @@ def _by_gram_matrix(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Dista
     return Distances(squared.index_put_(index, exact.squared), exact.scaled, left, right, near)
 
 
-def pulls(found: Distances, cotangent: Tensor, wanted: tuple[bool, bool, bool], symmetric: bool) -> list[Tensor | None]:
+def pulls(found: Distances, cotangent: Tensor, wanted: Wanted, symmetric: bool) -> list[Any]:
     """Σ cotangent · scaled for each row, its negative for each column, and Σ cotangent · scaled² for each axis.
 
-    These are half the gradients in the weighted points and in the weights' logarithms. Only the `wanted` ones are
-    sure to be given. If the distances are `symmetric`, the rows also get their share as columns.
+    These are half the gradients in the weighted points and in the weights' logarithms. Those that are not `wanted`
+    may be None. If the distances are `symmetric`, the rows also get their share as columns.
     """
-    wants_rows, wants_columns, wants_weight = wanted
-    if found.left is None or found.right is None:
-        assert found.scaled is not None
-        pull = cotangent.unsqueeze(-1) * found.scaled
-        rows = pull.sum(-2) if wants_rows else None
-        columns = pull.sum(-3).neg_() if (wants_rows if symmetric else wants_columns) else None
-        spread = pull.mul_(found.scaled).sum((-3, -2)) if wants_weight else None
-        return [rows.add_(columns), None, spread] if symmetric and rows is not None else [rows, columns, spread]
+    if found.left is None:
+        return _pulls_by_differences(found.scaled, cotangent, wanted, symmetric)
+    if found.near is None:
+        return _pulls_by_gram_matrix(found, cotangent.double(), wanted, symmetric)
+    *batch, row, column = index = found.near.unbind(-1)
+    far = cotangent.to(torch.float64, copy=True)
+    shares = far[index].unsqueeze(-1) * found.scaled
+    rows, columns, spread = _pulls_by_gram_matrix(found, far.index_put_(index, far.new_zeros(())), wanted, symmetric)
+    for total, points, share in ((rows, row, shares), (rows if symmetric else columns, column, -shares)):
+        if total is not None:
+            total.index_put_((*batch, points), share, accumulate=True)
+    if spread is not None:
+        shares *= found.scaled
+        spread = spread.index_put_(batch, shares, accumulate=True) if batch else spread + shares.sum(0)
+    return [rows, columns, spread]
 
-    weights = cotangent.double()
-    if found.near is not None:
-        index = found.near.unbind(-1)
-        near_pull, weights = (
-            (weights[index].unsqueeze(-1) * found.scaled),
-            weights.index_put(index, weights.new_zeros(())),
-        )
-    sides = [(found.left, found.right, weights + weights.mT if symmetric else weights, wants_rows)]
-    if not symmetric:
-        sides.append((found.right, found.left, weights.mT, wants_columns))
-    results: list[Tensor | None] = [None, None, None]
-    for place, (own, other, matrix, wants_side) in enumerate(sides):
-        if wants_side or wants_weight:
-            results[place] = pull = _add_product(own * matrix.sum(-1, keepdim=True), matrix, other, -1)
-        if wants_weight:
-            spread = (own * pull).sum(-2)
-            results[2] = spread if results[2] is None else spread.add_(results[2])
-    if found.near is not None:
-        *batch, row, column = index
-        for total, points, share in ((results[0], row, near_pull), (results[not symmetric], column, -near_pull)):
-            if total is not None:
-                total.index_put_((*batch, points), share, accumulate=True)
-        if results[2] is not None:
-            shares = near_pull * found.scaled
-            results[2] = results[2].index_put_(batch, shares, accumulate=True) if batch else results[2] + shares.sum(0)
-    return results
+
+def _pulls_by_differences(scaled: Tensor, cotangent: Tensor, wanted: Wanted, symmetric: bool) -> list[Any]:
+    shares = cotangent.unsqueeze(-1) * scaled
+    rows = shares.sum(-2) if wanted.rows else None
+    if rows is not None and symmetric:
+        rows -= shares.sum(-3)
+    columns = shares.sum(-3).neg_() if wanted.columns else None
+    return [rows, columns, shares.mul_(scaled).sum((-3, -2)) if wanted.weight else None]
+
+
+def _pulls_by_gram_matrix(found: Distances, cotangent: Tensor, wanted: Wanted, symmetric: bool) -> list[Any]:
+    def pull(own: Tensor, other: Tensor, weights: Tensor) -> Tensor:
+        return _add_product(own * weights.sum(-1, keepdim=True), weights, other, -1)
+
+    rows = columns = spread = None
+    if wanted.rows or wanted.weight:
+        rows = pull(found.left, found.right, cotangent + cotangent.mT if symmetric else cotangent)
+    if not symmetric and (wanted.columns or wanted.weight):
+        columns = pull(found.right, found.left, cotangent.mT)
+    if wanted.weight:
+        spread = (found.left * rows).sum(-2)
+        spread = spread if symmetric else spread.add_((found.right * columns).sum(-2))
+    return [rows, columns, spread]

@@ -15,7 +15,7 @@ from ..formula.limits import slope_with_limits
 from ..formula.lowering import lower
 from ..formula.terms import Formula, Term
 from ..private import is_symbolic
-from .distances import Distances, all_distances, pulls
+from .distances import Distances, Wanted, all_distances, pulls
 from .elementwise import Program, recording, run, slopes_through
 
 _COTANGENT = node("cotangent")
@@ -48,7 +48,7 @@ def profile_matrix(
     formula: Formula, parameters: Tensor, rows: Tensor, columns: Tensor, given: Sequence[Tensor | None]
 ) -> Tensor:
     """`given` holds each term's matrix, and None for the Euclidean ones."""
-    arguments = parameters, rows, None if columns is rows else columns, *given
+    arguments: tuple[Any, ...] = parameters, rows, None if columns is rows else columns, *given
     has_distances = profile_program(formula).squared and formula.fusable and not formula.profile.uniform
     if has_distances and recording(parameters, rows, columns) and not is_symbolic():
         return _Matrix.apply(formula, *arguments)
@@ -139,29 +139,27 @@ class _Matrix(torch.autograd.Function):
         slopes = run(backward, widened_by(parameters, 2), *quantities, *saved[count:], cotangent) if targets else ()
 
         _, wants_parameters, wants_rows, wants_columns, *_ = ctx.needs_input_grad
-        totals: list[Any] = [torch.zeros_like(parameters) if wants_parameters else None] + [None] * (
-            2 + len(quantities)
-        )
-        for target, slope in zip(targets, slopes, strict=True):
+        by_target = dict(zip(targets, slopes, strict=True))
+        in_parameters: Any = torch.zeros_like(parameters) if wants_parameters else None
+        for target in targets:
             if target.op == "parameter":
-                torch.sum(slope, (-2, -1), out=totals[0].select(-1, target.data))
-            elif target.data not in distances:
-                totals[3 + target.data] = slope
-        for target, slope in zip(targets, slopes, strict=True):
-            if target.op == "quantity" and target.data in distances:
-                term = formula.terms[target.data]
-                wanted = wants_rows, wants_columns, wants_parameters and not term.fixed_weight
-                if not any(wanted):
-                    continue
-                weight = run_of(parameters, term.weight, term.size)
-                *by_side, spread = pulls(distances[target.data], slope, wanted, columns is None)
-                for place, side, pull in zip((1, 2), (rows, columns), by_side, strict=True):
-                    if wanted[place - 1]:
-                        totals[place] = _added(totals[place], side, term.axis, pull * widened_by(weight, 1))
-                if wanted[2]:
-                    # Where a weight is 0, so is its spread.
-                    run_of(totals[0], term.weight, term.size).add_(spread / (weight + weight.logical_not()))
-        return None, *totals
+                torch.sum(by_target[target], (-2, -1), out=in_parameters.select(-1, target.data))
+        in_rows = in_columns = None
+        for index, found in distances.items():
+            term, slope = formula.terms[index], by_target.pop(quantity(index), None)
+            wanted = Wanted(wants_rows, wants_columns, wants_parameters and not term.fixed_weight)
+            if slope is None or not any(wanted):
+                continue
+            weight = run_of(parameters, term.weight, term.size)
+            row_pull, column_pull, spread = pulls(found, slope, wanted, columns is None)
+            if wanted.rows:
+                in_rows = _added(in_rows, rows, term.axis, row_pull * widened_by(weight, 1))
+            if wanted.columns:
+                in_columns = _added(in_columns, columns, term.axis, column_pull * widened_by(weight, 1))
+            if wanted.weight:
+                # Where a weight is 0, so is its spread.
+                run_of(in_parameters, term.weight, term.size).add_(spread / (weight + weight.logical_not()))
+        return None, in_parameters, in_rows, in_columns, *map(by_target.get, profile_program(formula).symbols)
 
 
 def _added(total: Tensor | None, like: Tensor, start: int, share: Tensor) -> Tensor:

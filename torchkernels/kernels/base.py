@@ -271,9 +271,9 @@ class Kernel(gpytorch.kernels.Kernel):
 
 def positive_integer(name: str, value: Any) -> int:
     number = value.item() if hasattr(value, "shape") and math.prod(value.shape) == 1 else value
-    if not (isinstance(number, Real) and float(number).is_integer() and number >= 1):
+    if not (isinstance(number, Real) and float(number).is_integer() and float(number) >= 1):
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-    return int(number)
+    return int(float(number))
 
 
 def distinct(x1: Tensor, x2: Tensor) -> list[Tensor]:
