@@ -1,5 +1,6 @@
 """The code in the README and the docs, the examples, and the site. test_guides.py has the guides."""
 
+import ast
 import re
 
 import guide
@@ -45,3 +46,28 @@ def test_the_site_builds_without_warnings(tmp_path):
         assert not anchor or f'id="{anchor}"' in (tmp_path / path[5:]).with_suffix(".html").read_text()
     unlisted = {page.name for page in ROOT.glob("docs/**/*.md") if str(page.relative_to(ROOT)) not in dict(links)}
     assert unlisted == {"index.md", "api.md"}
+
+
+def defined_in(path):
+    """What a module defines at its top level and in its classes."""
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Assign):
+            yield from map(ast.unparse, node.targets)
+        elif isinstance(node, ast.ClassDef | ast.FunctionDef):
+            yield from (node.name, f"{path.stem}.{node.name}")
+            for method in node.body:
+                if isinstance(method, ast.FunctionDef):
+                    yield from (method.name, f"{node.name}.{method.name}")
+
+
+def test_what_the_architecture_page_names_exists():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "torchkernels"
+    names = set(re.findall(r"`([\w./]+)`", page))
+    paths = {name for name in names if name.endswith((".py", "/"))}
+    assert not [path for path in paths if not ((ROOT if path.startswith("tests/") else package) / path).exists()]
+    defined = {name for path in [*package.rglob("*.py"), ROOT / "tests/catalogue.py"] for name in defined_in(path)}
+    assert names - paths - defined == {"ExactGP", "LinearOperator"}
+
+    steps = re.findall(r"^\| `([\w.]+)` \| `([\w/]+\.py)` \|", page, re.MULTILINE)
+    assert steps
+    assert not [(name, path) for name, path in steps if name not in defined_in(package / path)]
