@@ -81,7 +81,7 @@ def lbfgs(model: Exact) -> float:
     seen = []
 
     def closure() -> Tensor:
-        seen.append(step(model))
+        seen.append(step(model).sum())
         return seen[-1]
 
     # Its line search cannot step back from parameters that have no loss.
