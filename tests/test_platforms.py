@@ -132,7 +132,7 @@ def test_a_failing_llvm(monkeypatch):
     monkeypatch.setattr(cpu_jit, "_attempt", cpu_jit._attempt.__wrapped__)
     monkeypatch.setattr(cpu_jit, "_address", lambda _: 1 / 0)
     monkeypatch.setattr(selection, "is_small", lambda *_: False)
-    monkeypatch.setattr(cpu_launch, "_MIN_HALVED_WORK", 0)
+    monkeypatch.setattr("torchkernels.backends.halves.MIN_PAIRS", {"cpu": 0})
     with pytest.warns(UserWarning, match="blocked torch.*ZeroDivisionError") as caught:
         battery("Composite", "auto", device="cpu")
         with gps.iterative():
