@@ -7,6 +7,7 @@ import torch
 from linear_operator.operators import DiagLinearOperator
 
 import torchkernels as tk
+from torchkernels.private import rejoined
 from torchkernels.testing import relative_error
 
 
@@ -57,3 +58,10 @@ def test_a_small_posterior_is_scaled_on_both_sides():
     ours, stock = (gps.ExactGP(*data, k.MaternKernel()).double().eval()(x) for k in (tk, gpytorch.kernels))
     scaled = DiagLinearOperator(scales[0]) @ ours.lazy_covariance_matrix @ DiagLinearOperator(scales[1])
     torch.testing.assert_close(scaled.tensor, scales[0].outer(scales[1]) * stock.covariance_matrix)
+
+
+def test_only_the_two_ends_of_a_tensor_are_rejoined_without_a_copy():
+    x = torch.randn(2, 7, 3)
+    assert rejoined(x[:, :4], x[:, 4:]) is x
+    for parts in [(x[:, 4:], x[:, :4]), (x[:, :3], x[:, 4:]), (x[:, :4], x[:, 4:6]), (x[:, :4, 1:], x[:, 4:, 1:])]:
+        assert torch.equal(rejoined(*parts), torch.cat(parts, -2))

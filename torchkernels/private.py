@@ -69,6 +69,16 @@ def is_wrapped(tensor: Tensor) -> bool:
     return _has_no_storage(tensor) or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def rejoined(first: Tensor, second: Tensor) -> Tensor:
+    """torch.cat along the points. If both were cut from just that, it is neither copied nor differentiated again."""
+    whole, count = getattr(first, "_base", None), first.shape[-2]
+    if whole is not None and whole is getattr(second, "_base", None) and whole.dim() == first.dim():
+        plain = whole.detach()
+        if first.is_set_to(plain[..., :count, :]) and second.is_set_to(plain[..., count:, :]):
+            return whole
+    return torch.cat([first, second], -2)
+
+
 @contextlib.contextmanager
 def as_constants(*inputs: Tensor) -> Iterator[None]:
     """Hides a computation from transforms and traces, so that its results may be kept, unless they follow `inputs`."""

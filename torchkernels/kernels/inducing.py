@@ -35,7 +35,7 @@ _LOSS_TERM = "inducing_point_loss_term"
 def _root(matrix: Tensor) -> Tensor:
     variances = matrix.diagonal(dim1=-2, dim2=-1)
     # A point of variance 0, such as a linear kernel's origin, has no covariances either.
-    scales = torch.where(variances == 0, 1, variances)
+    scales = variances + variances.logical_not()
     for jitter in _JITTERS:
         root, failed = torch.linalg.cholesky_ex(matrix + (jitter * scales).diag_embed())
         if is_symbolic() or not failed.any():

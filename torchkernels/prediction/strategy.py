@@ -24,7 +24,7 @@ from ..operators.exact import ExactOperator, ForeignOperator, adopt
 from ..operators.hosted import hosted, to_host
 from ..operators.kernel import KernelOperator, outer_product
 from ..operators.posterior import Conditioning, JointPrior, PosteriorOperator
-from ..private import as_constants, is_symbolic
+from ..private import as_constants, is_symbolic, rejoined
 from ..solvers import derivatives
 from ..solvers.accuracy import Goal
 from ..solvers.choice import Purpose, choose
@@ -76,7 +76,7 @@ def _formed(prior: ExactOperator, cross: ExactOperator) -> tuple[ExactOperator, 
     """`cross` as a float64 matrix. For a few points, one evaluation of the kernel gives `prior` with it."""
     kernels = isinstance(prior, KernelOperator) and isinstance(cross, KernelOperator)
     if kernels and prior.parameters is cross.parameters and prior.size(-1) <= _FEW_POINTS and not is_symbolic():
-        joint = cross.with_columns(torch.cat([cross.points[-1], prior.points[-1]], -2))
+        joint = cross.with_columns(rejoined(cross.points[-1], prior.points[-1]))
         left, right = widened(joint).to_dense().split([cross.size(-1), prior.size(-1)], -1)
         return ForeignOperator(DenseLinearOperator(right), prior.dtype), adopt(left)
     return prior, adopt(widened(cross).to_dense())
