@@ -71,8 +71,9 @@ def is_wrapped(tensor: Tensor) -> bool:
 
 def rejoined(first: Tensor, second: Tensor) -> Tensor:
     """torch.cat along the points. If both were cut from just that, it is neither copied nor differentiated again."""
-    whole, count = getattr(first, "_base", None), first.shape[-2]
-    if whole is not None and whole is getattr(second, "_base", None) and whole.dim() == first.dim():
+    whole: Any = getattr(first, "_base", None)
+    count = first.shape[-2]
+    if isinstance(whole, Tensor) and whole.dim() == first.dim() and getattr(second, "_base", None) is whole:
         plain = whole.detach()
         if first.is_set_to(plain[..., :count, :]) and second.is_set_to(plain[..., count:, :]):
             return whole

@@ -41,6 +41,11 @@ def _in_fewer_steps(current: Expr) -> Expr:
     if current.op == "mul" and current.uniform:
         (a, a_rest), (b, b_rest) = map(_coefficient, current.args)
         return (a * b) * (a_rest * b_rest)
+    if current.op == "add" and current.args[0].op == "mul" and current.args[1].op == "constant":
+        # A step of Horner's rule. With two uniform operands, addcmul would not be vectorised.
+        product, constant = current.args
+        if not any(factor.uniform for factor in product.args):
+            return node("add_product", constant, *product.args)
     if current.op == "exp" and not current.uniform:
         uniform, varying = factors(current.args[0])
         constant, rest = _coefficient(uniform)

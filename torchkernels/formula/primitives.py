@@ -146,6 +146,8 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda result, *args: [node("call", *args, data=Partial(result.data, i)) for i in range(len(args))],
         singular=True,
     ),
+    # a + b · c, which only lowering makes.
+    "add_product": Primitive(torch=torch.addcmul),
     # The parts of a float, with the mantissa in [√½, √2).
     "power_of_two": Primitive(triton="power_of_two({0})", llvm="power_of_two"),
     "exponent": Primitive(llvm="exponent"),

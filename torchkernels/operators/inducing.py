@@ -124,7 +124,8 @@ class InducedOperator(WideOperator):
             matrix = streaming.gram(self.root, self.sides[0], weights, self._must_whiten_first(noise))
             known = _Gram(own, recorded, matrix)
             self._gram = None if is_symbolic() else known
-        return known.matrix / noise[..., :1, None] if is_uniform else known.matrix
+        # A division's backward pass would visit the matrix twice as often.
+        return known.matrix * noise[..., :1, None].double().reciprocal() if is_uniform else known.matrix
 
     @torch.no_grad()
     def core_rounding(self, noise: Tensor) -> Tensor:

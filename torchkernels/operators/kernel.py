@@ -53,9 +53,11 @@ class KernelOperator(ExactOperator):
         if columns is None and not formula.symmetric:
             columns = rows
         points = [rows] if columns is None else [rows, columns]
-        batch_shape = common_shape(parameters.shape[:-1], *[side.shape[:-2] for side in points])
-        self.parameters = with_batch(parameters, batch_shape, 1)
-        self.points = [with_batch(side, batch_shape, 2) for side in points]
+        self.parameters, self.points, batch_shape = parameters, points, torch.Size()
+        if parameters.dim() > 1 or rows.dim() > 2 or points[-1].dim() > 2:
+            batch_shape = common_shape(parameters.shape[:-1], *[side.shape[:-2] for side in points])
+            self.parameters = with_batch(parameters, batch_shape, 1)
+            self.points = [with_batch(side, batch_shape, 2) for side in points]
         super().__init__(self.parameters, *self.points, formula=formula, refuse=refuse)
         self.formula, self.refuse, self.symmetric = formula, refuse, columns is None
         self._shape = torch.Size([*batch_shape, rows.shape[-2], points[-1].shape[-2]])
@@ -261,8 +263,10 @@ def concatenate(tensors: Sequence[Tensor], event_dims: int) -> Tensor:
     """Joins along the last dimension, after broadcasting the batch shapes."""
     if len(tensors) == 1:
         return tensors[0]
-    batch_shape = common_shape(*[tensor.shape[:-event_dims] for tensor in tensors])
-    return torch.cat([with_batch(tensor, batch_shape, event_dims) for tensor in tensors], -1)
+    if max(map(Tensor.dim, tensors)) > event_dims:
+        batch_shape = common_shape(*[tensor.shape[:-event_dims] for tensor in tensors])
+        tensors = [with_batch(tensor, batch_shape, event_dims) for tensor in tensors]
+    return torch.cat(list(tensors), -1)
 
 
 def fuse(operators: Sequence[KernelOperator], product: bool) -> KernelOperator:
