@@ -71,10 +71,9 @@ def is_wrapped(tensor: Tensor) -> bool:
 
 def rejoined(first: Tensor, second: Tensor) -> Tensor:
     """torch.cat along the points. If both were cut from just that, it is neither copied nor differentiated again."""
-    whole: Any = getattr(first, "_base", None)
-    count = first.shape[-2]
-    if isinstance(whole, Tensor) and whole.dim() == first.dim() and getattr(second, "_base", None) is whole:
-        plain = whole.detach()
+    whole, other = (getattr(part, "_base", None) for part in (first, second))
+    if whole is not None and id(whole) == id(other) and whole.dim() == first.dim():
+        plain, count = whole.detach(), first.shape[-2]
         if first.is_set_to(plain[..., :count, :]) and second.is_set_to(plain[..., count:, :]):
             return whole
     return torch.cat([first, second], -2)
