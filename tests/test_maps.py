@@ -9,6 +9,7 @@ import torchkernels as tk
 from torchkernels.solvers import maps, surroundings
 from torchkernels.solvers.iterative import Iterative
 from torchkernels.solvers.preconditioner import neighbourhoods, whitening
+from torchkernels.solvers.predicting import Predicting
 from torchkernels.testing import relative_error
 
 
@@ -17,12 +18,13 @@ def served(monkeypatch):
     """Forces maps whatever they cost, and gains the share of the columns that each one served."""
     shares, original = [], maps.explained_nearby
 
-    def forced(solver, cross, goal, _):
-        found = original(solver, cross, goal, lambda _: torch.inf)
+    def counted(*arguments):
+        found = original(*arguments)
         shares.append(found.isfinite().double().mean())
         return found
 
-    monkeypatch.setattr(maps, "explained_nearby", forced)
+    monkeypatch.setattr(maps, "explained_nearby", counted)
+    monkeypatch.setattr(Predicting, "_quickest_seconds", lambda *_: torch.inf)
     monkeypatch.setattr("torchkernels.prediction.strategy._SHARED_BLOCK_ENTRIES", 0)
     return shares
 

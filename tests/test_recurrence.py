@@ -113,7 +113,7 @@ def graphs(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("Real graphs are tested instead.")
     made = []
-    monkeypatch.setattr(Iterative, "_is_worth_replaying", lambda *_: True)
+    monkeypatch.setattr(Iterative, "_is_worth_replaying", lambda solver, _: solver.covariance.can_replay())
     monkeypatch.setattr(replay, "_may_record", lambda: True)
     monkeypatch.setattr(iteration, "_WORTH_RECORDING", 1)
     monkeypatch.setattr(replay, "_recorder", lambda _, recorder=replay._Recorder(mock.Mock()): recorder)
@@ -148,6 +148,7 @@ def test_work_that_waits_for_the_device_is_not_recorded(graphs, monkeypatch):
         advance(state)
 
     monkeypatch.setattr(Recurrence, "advance", advance)
+    monkeypatch.setattr(Iterative, "_is_worth_replaying", lambda *_: True)
     with warnings.catch_warnings(action="ignore"):
         system(6)
     assert not graphs

@@ -13,7 +13,7 @@ from .interface import Cotangent, Gradient, Stored, Tiles
 from .layouts import arranged
 from .pieces import make_tiles
 
-_MAX_ROUNDING = 1e-6  # In lengthscales.
+MAX_POINT_ROUNDING = 1e-6  # In lengthscales: what float32 may move a point.
 
 
 class Slopes(NamedTuple):
@@ -73,7 +73,7 @@ class Engine:
             errors.narrow(1, term.axis, term.size) * parameters.narrow(1, term.weight, term.size)
             for term in self.formula.terms
         ]
-        return not moves or bool(torch.cat(moves, 1).abs().max() <= _MAX_ROUNDING)
+        return not moves or bool(torch.cat(moves, 1).abs().max() <= MAX_POINT_ROUNDING)
 
     @property
     def transposed(self) -> "Engine":

@@ -351,6 +351,9 @@ class SumOperator(ExactOperator, stock.SumLinearOperator):
     def can_iterate(self) -> bool:
         return all(part.can_iterate() for part in self.linear_ops)
 
+    def can_replay(self) -> bool:
+        return all(part.can_replay() for part in self.linear_ops)
+
 
 class NoisyOperator(ExactOperator, stock.AddedDiagLinearOperator):
     """A covariance plus diagonal noise: what a Gaussian likelihood makes of a prior."""

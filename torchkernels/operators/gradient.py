@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..backends import pairwise, selection, spatial
 from ..backends.elementwise import slopes_through
+from ..backends.engine import MAX_POINT_ROUNDING
 from ..backends.interface import LowRank
 from ..batching import as_columns, point_slice, with_batch
 from ..formula.directional import directional
@@ -24,7 +25,6 @@ from .kernel import KernelOperator
 from .structured import StructuredOperator
 from .wide import WideOperator
 
-_MAX_ROUNDING = 1e-6  # In lengthscales: what float32 may move a point.
 _POINT_ENTRIES = 2**22  # A product takes as many columns at once as give this many coordinates.
 _PAIR_WORK = 30  # A pair's share of a product with 16 columns, in entries of a plain product, as timed on two cores.
 
@@ -75,7 +75,7 @@ class GradientOperator(WideOperator, StructuredOperator):
             scales = spatial.axis_scales(
                 base.formula, base.parameters.abs().reshape(-1, base.formula.num_parameters).amax(0)
             )
-            moved = any(((side - side.float()).abs() * scales > _MAX_ROUNDING).any() for side in base.points)
+            moved = any(((side - side.float()).abs() * scales > MAX_POINT_ROUNDING).any() for side in base.points)
         return torch.float64 if moved else torch.float32
 
     def _observations(self, side: int, index: Tensor) -> Tensor:

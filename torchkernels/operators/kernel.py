@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import memory, settings
 from ..backends import pairwise, selection, spatial
-from ..backends.blocked import block_tangents
+from ..backends.blocked import BlockedTiles, block_tangents
 from ..backends.engine import Engine
 from ..backends.interface import LowRank
 from ..batching import as_columns, as_dtype, common_shape, same_index, takes_all, with_batch
@@ -227,6 +227,11 @@ class KernelOperator(ExactOperator):
 
     def num_axes(self) -> int:
         return sum(term.size for term in self.formula.terms)
+
+    def can_replay(self) -> bool:
+        if self._is_small() or not self.formula.fusable or settings.process_group.value() is not None:
+            return False
+        return selection.choose(self.formula, self.device) is not BlockedTiles
 
     def pointwise(self) -> KernelOperator:
         return self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from linear_operator import settings as linear_settings
@@ -50,6 +50,9 @@ class Goal:
     def for_solve(cls, dtype: torch.dtype, repeats: float = 1) -> Goal:
         residual = min(RESIDUAL_TOLERANCE, linear_settings.cg_tolerance.value())
         return cls(SOLVE_TOLERANCE[dtype], residual, repeats=repeats)
+
+    def of_columns(self, columns: Tensor) -> Goal:
+        return self if self.prior is None else replace(self, prior=self.prior[..., columns])
 
     def allowed(self, energy: Tensor) -> Tensor:
         """The largest error, given an estimate of the energy."""

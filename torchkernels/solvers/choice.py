@@ -25,6 +25,7 @@ from .low_rank import LowRank
 from .masks import Observed
 from .plan import next_plan
 from .preconditioner.planning import TYPICAL_COLUMNS, affordable_rank
+from .predicting import Predicting
 from .probing import Probing
 from .tasks import CorrelatedTasks, IndependentTasks
 
@@ -119,7 +120,7 @@ def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int 
     seconds = members * (cost.training_seconds(size, dtype) if training else cost.cholesky_seconds(size))
     allowance = seconds if wanted is None and cholesky else math.inf
     if not training:
-        iterative = Iterative(covariance, noise, allowance)
+        iterative: Iterative = Predicting(covariance, noise, allowance)
     elif plan := next_plan(noise, covariance.dtype):
         iterative = Continuing(covariance, noise, allowance, plan)
     else:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ..errors import SolverError
-from . import maps
 from .accuracy import Goal, ill_conditioned, indefinite, require_finite
 from .conjugate_gradients import (
     TRIAL_ITERATIONS,
@@ -24,7 +22,6 @@ from .conjugate_gradients import (
 from .costs import costs
 from .covariance import Covariance, widened
 from .interface import Answer, Solver
-from .local import LocalVariances
 from .masks import UNOBSERVED
 from .preconditioner.building import Preconditioner, entry_rounding
 from .preconditioner.neighbourhoods import Neighbours
@@ -34,7 +31,7 @@ _SEED = 1_618_033  # Any will do. A fixed one makes answers repeatable, and the 
 MAX_ROUNDING = 0.1  # The relative residual that rounding in float32 products may leave in a training step.
 _DEFAULT_ITERATIONS = 1000  # GPyTorch's `max_cg_iterations`.
 _SUSPECT_ITERATIONS = 120  # Neighbours that need more, as for a sum over axes, may do more harm than good.
-_MISJUDGEMENT = 2  # The factor by which the estimates of time may be off.
+MISJUDGEMENT = 2  # The factor by which the estimates of time may be off.
 _MAX_REPLAYED_WORK = 3  # Times an iteration's overhead. With more, the host keeps up, and a graph only holds memory.
 _NEGLIGIBLE = 1e-250  # Columns whose squares are smaller count as 0: their errors would underflow.
 
@@ -59,6 +56,8 @@ class Iterative(Solver):
     """
 
     is_direct = False
+    rebuilt: tuple[str, ...] = ("preconditioner",)
+    """What a copy leaves behind."""
 
     def __init__(self, covariance: Covariance, noise: Tensor, allowance: float) -> None:
         self.covariance, self.given_noise, self.allowance = covariance, noise, allowance
@@ -68,8 +67,7 @@ class Iterative(Solver):
         """The factor by which the preconditioner has been seen to understate errors."""
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("preconditioner", "_local", "draws")
-        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return {name: value for name, value in vars(self).items() if name not in self.rebuilt}
 
     @cached_property
     def wide_covariance(self) -> Covariance:
@@ -94,18 +92,6 @@ class Iterative(Solver):
 
     def generator(self, stream: int = 0) -> torch.Generator:
         return torch.Generator(self.noise.device).manual_seed(_SEED + stream)
-
-    def plain_preconditioner(self) -> Preconditioner:
-        """One of low rank alone, with entries in float64."""
-        return Preconditioner(self.wide_covariance, self.variances, self.noise, self.generator(), False, None)
-
-    @cached_property
-    def draws(self) -> maps.Draws:
-        return maps.draw(self)
-
-    @cached_property
-    def _local(self) -> LocalVariances:
-        return LocalVariances(self.wide_covariance, self.noise, self.preconditioner.rank)
 
     def escalating(self, attempt: Callable[[], Result]) -> Result:
         try:
@@ -156,7 +142,7 @@ class Iterative(Solver):
     def _iterate(self, whitened: Tensor, allowed: Map, seconds: float) -> Solution:
         cap, each = linear_settings.max_cg_iterations.value(), self._iteration_seconds(whitened.shape[-1])
         # A cap that the user lowered is an order, not a reason to switch methods.
-        affordable = _MISJUDGEMENT * seconds / each if cap >= _DEFAULT_ITERATIONS else math.inf
+        affordable = MISJUDGEMENT * seconds / each if cap >= _DEFAULT_ITERATIONS else math.inf
         if self.preconditioner.outlook.iterations > affordable:
             raise TooSlow
         limit, impatient = int(min(cap, TRIAL_ITERATIONS + affordable)), affordable < math.inf
@@ -211,7 +197,7 @@ class Iterative(Solver):
             return self._solve(rhs, goal)
         answer = _nothing(rhs)
         if len(wanted):
-            found = self._solve(rhs[..., wanted], _of_columns(goal, wanted))
+            found = self._solve(rhs[..., wanted], goal.of_columns(wanted))
             answer.solution[..., wanted], answer.energy[..., wanted] = found
         return answer
 
@@ -250,37 +236,6 @@ class Iterative(Solver):
                     return Answer(solution, energy)
                 raise ill_conditioned("a solution (see also gpytorch.settings.cg_tolerance)")
             previous, ceiling = excess, error / residual_excess.clamp_min(1) / 2
-
-    @torch.no_grad()
-    def explained_nearby(self, cross: Covariance | None, goal: Goal) -> Tensor | None:
-        if self.batch_shape or (cross is not None and cross.batch_shape):
-            return None
-        return maps.explained_nearby(self, cross, goal, lambda count: min(self._time_left(count), self.seconds(count)))
-
-    @torch.no_grad()
-    def _explained(self, rhs: Tensor, goal: Goal) -> Tensor:
-        count = rhs.shape[-1]
-        if goal.prior is None or not count or self.batch_shape:
-            return self._answer(rhs, goal).energy
-
-        def check(columns: Tensor, solution: Tensor, residual: Tensor) -> Tensor:
-            own = _of_columns(goal, columns)
-            energy, error, residual_excess = self._judge(rhs[..., columns], solution, residual, own)
-            return energy.where((error <= own.allowed(energy)) & (residual_excess <= 1), torch.nan)
-
-        upcoming = count * goal.repeats
-        otherwise = min(self._time_left(upcoming) / upcoming, self.seconds(count) / count)
-        explained = self._local.explained(rhs, check, otherwise / _MISJUDGEMENT)
-        rest = explained.isnan().nonzero()[:, 0]
-        if len(rest) == count:
-            return self._answer(rhs, goal).energy
-        if len(rest):
-            explained[rest] = self._answer(rhs[..., rest], _of_columns(goal, rest)).energy
-        return explained
-
-
-def _of_columns(goal: Goal, columns: Tensor) -> Goal:
-    return goal if goal.prior is None else replace(goal, prior=goal.prior[..., columns])
 
 
 def _nothing(rhs: Tensor) -> Answer:

@@ -5,11 +5,9 @@ covariance A⁻¹, that is the mean of (sᵀk − (As)ᵀw)². So one set of dra
 makes up for it. Columns that fall short by too much get a larger basis.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,21 +15,19 @@ from torch import Tensor
 from ..backends.blocked import block_elements
 from .accuracy import Goal
 from .cholesky import half_solve
-from .conjugate_gradients import Breakdown, Unconverged
+from .conjugate_gradients import Breakdown
 from .covariance import Covariance, widened
+from .iterative import Iterative
+from .preconditioner.building import Preconditioner
 from .preconditioner.planning import MAX_SPATIAL_AXES, spread_axes
 from .roots import attempt_draws
 from .surroundings import DESIGNS, Patches, Surroundings
 
-if TYPE_CHECKING:
-    from .iterative import Iterative
-
-DRAWS = 32
-SPREAD = math.sqrt(2 / DRAWS)  # Of a shortfall as they measure it. Once in 100,000 they find under a quarter.
+DRAWS = 32  # They measure a shortfall to a quarter of itself. Once in 100,000 they find under a quarter of it.
 MAX_SHORTFALL = 0.015  # As measured. One in those 100,000 is then off by the contract's 5%, and the median by 0.25%.
 _DIRECTION_TOLERANCE = 0.2  # A draw's whole error, in standard deviations of a single direction.
 _MAX_ROUNDING = 0.02  # Of a draw. Unlike what the iterations leave, it is spread over all directions.
-_SOLVES = 2  # The draws take as long as this many solves with as many columns.
+SOLVES = 2  # The draws take as long as this many solves with as many columns.
 _TRIAL_GROUPS = 6
 _WORTHWHILE = 1 / 3  # The share of its trial that a design must serve. The next costs about three times as much.
 _NEAR_DESIGNS = 3  # Where these serve nothing, every observation may matter, so the basis of the whole is tried.
@@ -58,30 +54,36 @@ def draw(solver: Iterative) -> Draws:
     return solver.escalating(attempt)
 
 
-def explained_nearby(
-    solver: Iterative, cross: Covariance | None, goal: Goal, seconds: Callable[[int], float]
-) -> Tensor | None:
-    """For the rows of `cross`, or of the identity. NaN where other means, which take `seconds`, are quicker."""
-    count = solver.size if cross is None else cross.size(-2)
-    if "draws" not in vars(solver) and seconds(count) < _SOLVES * solver.seconds(DRAWS):
-        return None
+def spatial_positions(covariance: Covariance, cross: Covariance | None) -> Tensor | None:
+    """Those of the rows of `cross` and then of the observations, if they spread along few enough axes for a map."""
     # Blocks are asked of both. Correlated noise, for one, leaves the observations' covariance without any.
-    if (positions := solver.covariance.joint_positions()) is not None and cross is not None:
+    if (positions := covariance.joint_positions()) is not None and cross is not None:
         positions = cross.joint_positions()
-    axes = None if positions is None else spread_axes(positions[-solver.size :])
+    axes = None if positions is None else spread_axes(positions[-covariance.size(-1) :])
     if positions is None or axes is None or len(axes) > MAX_SPATIAL_AXES or not positions.isfinite().all():
         return None
-    try:
-        _ = solver.draws
-    except Unconverged:  # Solves need fewer iterations.
-        return None
-    positions = positions[:, axes]
-    found = _Map(
-        solver, None if cross is None else widened(cross), goal, Surroundings(positions[-solver.size :], solver.noise)
-    )
+    return positions[:, axes]
+
+
+def explained_nearby(
+    solver: Iterative,
+    draws: Draws,
+    cross: Covariance | None,
+    positions: Tensor,
+    goal: Goal,
+    seconds: Callable[[int], float],
+) -> Tensor:
+    """For the rows of `cross`, or of the identity. NaN where other means, which take `seconds`, are quicker."""
+    surroundings = Surroundings(positions[-solver.size :], solver.noise)
+    found = _Map(solver, draws, None if cross is None else widened(cross), goal, surroundings)
     served = 0.0
     for place, design in enumerate(DESIGNS):
-        if place == _NEAR_DESIGNS and cross is not None and not served and 2 * len(found.pending()) > count:
+        if (
+            place == _NEAR_DESIGNS
+            and cross is not None
+            and not served
+            and 2 * len(found.pending()) > len(found.energies)
+        ):
             found.try_whole()
         if not len(pending := found.pending()):
             break
@@ -95,9 +97,12 @@ def explained_nearby(
 
 
 class _Map:
-    def __init__(self, solver: Iterative, cross: Covariance | None, goal: Goal, surroundings: Surroundings) -> None:
+    def __init__(
+        self, solver: Iterative, draws: Draws, cross: Covariance | None, goal: Goal, surroundings: Surroundings
+    ) -> None:
         self.solver, self.cross, self.goal, self.surroundings = solver, cross, goal, surroundings
-        self.projected = solver.draws.vectors if cross is None else cross._matmul(solver.draws.vectors)
+        self.products = draws.products
+        self.projected = draws.vectors if cross is None else cross._matmul(draws.vectors)
         self.energies = torch.full_like(self.projected[:, 0], torch.nan)
 
     def pending(self) -> Tensor:
@@ -125,7 +130,7 @@ class _Map:
                 columns = self.cross.blocks(rows, basis.observed).mT
             # A factorisation that fails gives NaN, which meets no goal.
             factor, failed = torch.linalg.cholesky_ex(gram)
-            both = half_solve(factor, basis.reduce(torch.cat([columns, solver.draws.products[basis.observed]], -1)))
+            both = half_solve(factor, basis.reduce(torch.cat([columns, self.products[basis.observed]], -1)))
             both[failed != 0] = torch.nan
             accepted = self._accept(rows, *both.tensor_split([rows.shape[1]], -1))
             served, tried = served + float(accepted.double().mean(1).sum()), tried + len(rows)
@@ -135,7 +140,7 @@ class _Map:
         """In the span of a low-rank factor of the covariance, which serves where the kernel is smooth."""
         solver, cross = self.solver, self.cross
         assert cross is not None
-        plain = solver.plain_preconditioner()
+        plain = Preconditioner(solver.wide_covariance, solver.variances, solver.noise, solver.generator(), False, None)
         weights, directions = torch.linalg.eigh(plain.factor @ plain.factor.mT)
         kept = weights > _LEAST_WEIGHT
         if not kept.any():
@@ -150,7 +155,7 @@ class _Map:
         factor, failed = torch.linalg.cholesky_ex(gram)
         if failed:
             return
-        products = half_solve(factor, basis.mT @ solver.draws.products)
+        products = half_solve(factor, basis.mT @ self.products)
         for rows in self.pending().split(max(solver.size, block_elements(basis.device) // len(gram))):
             block = cross._getitem(rows, slice(None))
             columns = torch.cat([block._matmul(part) for part in basis.split(DRAWS, 1)], 1)

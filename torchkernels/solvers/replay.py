@@ -27,6 +27,8 @@ def _may_record() -> bool:
     return not (
         any(not thread.daemon and thread is not threading.current_thread() for thread in threading.enumerate())
         or torch.cuda.get_sync_debug_mode()
+        # The random generator would be left with inference tensors, which no later recording could write.
+        or torch.is_inference_mode_enabled()
         or torch.cuda.is_current_stream_capturing()
         or torch.cuda.get_allocator_backend() != "native"
         or torch.version.hip

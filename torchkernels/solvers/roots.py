@@ -5,12 +5,9 @@ of shifted inverses, and no shifted system has a larger residual than M x = z. S
 bounds a draw's error in A's norm, whatever M's spectrum.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from linear_operator import settings as linear_settings
@@ -20,11 +17,9 @@ from torch.linalg import vecdot
 from .. import memory
 from ..errors import SolverError
 from .conjugate_gradients import Breakdown, Solution, Unconverged, conjugate_gradients, lanczos_spectra
+from .iterative import Iterative
+from .preconditioner.building import Preconditioner
 from .recurrence import Map
-
-if TYPE_CHECKING:
-    from .iterative import Iterative
-    from .preconditioner.building import Preconditioner
 
 _ROUNDING_MARGIN = 2  # Rounding may multiply the residual by this. The bound is several times the error.
 _BASIS_SHARE = 2  # The Lanczos vectors may take half of the memory budget.
