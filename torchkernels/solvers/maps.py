@@ -23,7 +23,8 @@ from .preconditioner.planning import MAX_SPATIAL_AXES, spread_axes
 from .roots import attempt_draws
 from .surroundings import DESIGNS, Patches, Surroundings
 
-DRAWS = 32  # They measure a shortfall to a quarter of itself. Once in 100,000 they find under a quarter of it.
+DRAWS = 32
+SPREAD = math.sqrt(2 / DRAWS)  # Of a shortfall as they measure it. Once in 100,000 they find under a quarter.
 MAX_SHORTFALL = 0.015  # As measured. One in those 100,000 is then off by the contract's 5%, and the median by 0.25%.
 _DIRECTION_TOLERANCE = 0.2  # A draw's whole error, in standard deviations of a single direction.
 _MAX_ROUNDING = 0.02  # Of a draw. Unlike what the iterations leave, it is spread over all directions.
