@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 _TURNS = 3
+_ON_OPENBLAS = {"scikit-learn", "botorch"}
+_SPINNING_SECONDS = 0.15  # OpenBLAS's idle threads hold their cores for a tenth of a second, and slow whoever is next.
 
 
 class Job(NamedTuple):
@@ -57,6 +59,7 @@ def timings(jobs: dict[str, Job], device: torch.device, seconds: float) -> dict[
     for turn in range(1, _TURNS + 1):
         for name, job in jobs.items():
             own = times[name]
+            time.sleep(_SPINNING_SECONDS if jobs.keys() & _ON_OPENBLAS else 0)
             while sum(own) < seconds * turn / _TURNS or (len(own) < turn and sum(own) < 4 * seconds):
                 own.append(timed(job, device)[0])
     return {
