@@ -123,7 +123,9 @@ class _Tasks(Tile):
                 values = f"tl.load(right + ({first} + {column}) * padded_m + j){self.per_column}"
                 self.line(f"{total} += tl.sum({tile} * {values}, {self.across})")
                 place = f"block * {variant.width} + {column}"
-                self.after.append(f"tl.store({target} + {place}, {scale} * {total}, (i < n) & ({place} < width))")
+                self.after.append(
+                    f"tl.store({target} + {place}, {scale} * {total}, i < tl.where({place} < width, n, 0))"
+                )
         elif variant.width == 1:
             total = self.variable(f"tl.zeros(({variant.shape.rows},), {self.float})")
             self.line(
