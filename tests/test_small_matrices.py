@@ -65,3 +65,13 @@ def test_only_the_two_ends_of_a_tensor_are_rejoined_without_a_copy():
     assert rejoined(x[:, :4], x[:, 4:]) is x
     for parts in [(x[:, 4:], x[:, :4]), (x[:, :3], x[:, 4:]), (x[:, :4], x[:, 4:6]), (x[:, :4, 1:], x[:, 4:, 1:])]:
         assert torch.equal(rejoined(*parts), torch.cat(parts, -2))
+
+
+def test_a_prediction_keeps_the_backward_pass_of_features_that_are_a_view():
+    class Reversal(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.view_as(x)), staticmethod(lambda _, slope: -slope)
+
+    data, x = gps.data(30), torch.rand(3, 2, dtype=torch.float64, requires_grad=True)
+    models = [gps.ExactGP(*data, k.MaternKernel(), features=Reversal.apply) for k in (tk, gpytorch.kernels)]
+    posteriors = [model.double().eval()(x) for model in models]
+    torch.testing.assert_close(*[torch.autograd.grad((own.mean + own.variance).sum(), x) for own in posteriors])

@@ -74,9 +74,17 @@ def rejoined(first: Tensor, second: Tensor) -> Tensor:
     whole, other = (getattr(part, "_base", None) for part in (first, second))
     if whole is not None and id(whole) == id(other) and whole.dim() == first.dim():
         plain, count = whole.detach(), first.shape[-2]
-        if first.is_set_to(plain[..., :count, :]) and second.is_set_to(plain[..., count:, :]):
+        fills = first.is_set_to(plain[..., :count, :]) and second.is_set_to(plain[..., count:, :])
+        if fills and _comes_straight_from(whole, first) and _comes_straight_from(whole, second):
             return whole
     return torch.cat([first, second], -2)
+
+
+def _comes_straight_from(whole: Tensor, part: Tensor) -> bool:
+    """A view between them may change the gradient, by a hook or by a backward pass of its own."""
+    if part.grad_fn is None:
+        return not (part.requires_grad or whole.requires_grad)
+    return part.grad_fn.next_functions[0][0] is whole.grad_fn
 
 
 @contextlib.contextmanager
