@@ -119,3 +119,16 @@ def test_every_member_reaches_its_optimum(method):
     with gps.cholesky():
         tk.fit(best)
     assert (exact(gp.train())[1] - exact(best.train())[1]).max() < 0.003
+
+
+def test_members_whose_shortest_lengthscales_lie_in_parts_with_unlike_axes():
+    batch, x = torch.Size([2]), torch.rand(2, 100, 3)
+    parts = [
+        tk.MaternKernel(active_dims=dims, batch_shape=batch, lengthscale=torch.tensor(lengthscales).view(2, 1, 1))
+        for dims, lengthscales in (([0], [0.02, 2]), ([1, 2], [2, 0.05]))
+    ]
+    likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(2)
+    gp = gps.MultitaskGP(x, (6 * x[..., :2]).sin(), tk.LCMKernel(parts, 2), likelihood)
+    for _ in range(2):
+        assert (losses(gp) - exact(gp)[1]).abs().max() < 0.005
+        likelihood.noise = likelihood.noise * 1.05

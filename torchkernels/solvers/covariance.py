@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 def widened(operator: LinearOperator) -> LinearOperator:
@@ -24,8 +25,11 @@ def stacked(values: list[Tensor], batch_shape: torch.Size) -> Tensor:
 
 
 def member_positions(covariance: Covariance) -> Tensor | None:
-    """`positions` for a batch."""
+    """`positions` for a batch. In a sum each member takes those of its own part, so some may have fewer axes."""
     found = [own for member in each_member(covariance) if (own := member.positions()) is not None]
+    if len(found) > 1:
+        axes = max(own.shape[1] for own in found)
+        found = [pad(own, (0, axes - own.shape[1])) for own in found]
     return stacked(found, covariance.batch_shape) if found else None
 
 
