@@ -145,6 +145,17 @@ def test_a_large_batch_of_small_members_is_accurate(as_on_a_gpu, monkeypatch):
     torch.testing.assert_close(found.double(), gps.gradient(expected, model), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_loss_gives_its_gradient_again_after_its_factor_is_spent(batch):
+    model = model_of(300, batch).double()
+    loss, parameters = gps.loss(model), list(model.parameters())
+    first, *later = (
+        torch.autograd.grad(loss, parameters, retain_graph=True, create_graph=again) for again in (False, False, True)
+    )
+    for found in later:
+        torch.testing.assert_close(found, first)
+
+
 @pytest.mark.parametrize("make", [tk.RBFKernel, tk.MaternKernel])
 def test_a_unit_diagonal_builds_no_formula(make):
     kernel, x = make(ard_num_dims=3, batch_shape=(2, 1)), torch.randn(4, 5, 3, dtype=torch.float64)

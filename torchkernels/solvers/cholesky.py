@@ -126,9 +126,9 @@ def solve(factor: Tensor, rhs: Tensor) -> Tensor:
 
 
 def _inverse(factor: Tensor) -> Tensor:
-    """Of factor @ factorᵀ, in fresh memory."""
+    """Of factor @ factorᵀ. It may take the memory of the `factor`."""
     if factor.is_cpu or factor.shape[:-2].numel() == 1:
-        return torch.cholesky_inverse(factor, out=_room_for(factor).mT).mT
+        return torch.cholesky_inverse(factor, out=factor).mT
     # cuSOLVER inverts one member after another, where cuBLAS takes the batch at once.
     root = half_solve(factor, torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device))
     return exact_matmul(root.mT, root)
@@ -156,13 +156,14 @@ class _CholeskyDensity(torch.autograd.Function):
         rounding[..., :-1].sub_(loss_resolution(found.quadratic, rhs.shape[-2]))
         worst = rounding.max() if pivots.numel() else rounding.new_zeros(())
         ctx.mark_non_differentiable(found.solution, worst)
+        ctx.has_factor = True
         ctx.save_for_backward(matrix, noise, rhs, factor, found.solution)
         return *found, worst
 
     @staticmethod
     def backward(ctx: Any, by_quadratic: Tensor, by_logdet: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         matrix, noise, rhs, factor, solution = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not ctx.has_factor:
             factor = factorise(matrix, noise)
             solution = solve(factor, rhs)
         weighted = solution * by_quadratic.unsqueeze(-2)
@@ -171,6 +172,7 @@ class _CholeskyDensity(torch.autograd.Function):
             add = torch.addcmul if is_symbolic(by_quadratic, by_logdet) else Tensor.addcmul_
             matrix_slope = add(exact_matmul(-weighted, solution.mT), torch.cholesky_inverse(factor).mT, by_logdet)
         else:
-            # The inverse becomes the gradient where it lies.
-            matrix_slope = _inverse(factor).mul_(by_logdet).addcmul_(weighted, solution.mT, value=-1)
+            # The factor becomes the inverse and then the gradient, where it lies. A further pass factorises again.
+            ctx.has_factor = False
+            matrix_slope = _inverse(factor.data).mul_(by_logdet).addcmul_(weighted, solution.mT, value=-1)
         return matrix_slope, matrix_slope.diagonal(dim1=-2, dim2=-1), 2 * weighted
