@@ -66,7 +66,7 @@ for gpu in ("sm_80", "sm_90"):
     FusedRecurrence(torch.clone, torch.clone, torch.ones(9, 2, dtype=torch.float64)).advance()
     assert len(binaries) == 4 and not any(map(compile_sweep.spilled_bytes, binaries))
 """
-    processes.finish(processes.start("-c", code))
+    processes.run(code, cwd=processes.ROOT / "scripts")
 
 
 class EmulatedGraph(TorchDispatchMode):
