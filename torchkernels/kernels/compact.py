@@ -12,14 +12,17 @@ from .hyperparameters import Hyperparameter, Value
 from .namesakes import drop_in
 from .pair import Pair
 
+# GPyTorch 1.15 has j for j² at q = 2. Ours stands for its class, in composites too, and so must agree with it.
+_POWER_OF_J = 1 if gpytorch.__version__.startswith("1.15.") else 2
+
 
 @lru_cache(maxsize=256)
 def _wendland(r: Expr, j: int, q: int) -> Expr:
-    """Rasmussen and Williams (2006), equation 4.21. For q = 2 they have j² + 4j + 3, and GPyTorch has 5j + 3."""
+    """Rasmussen and Williams (2006), equation 4.21."""
     coefficients: list[list[float]] = [
         [],
         [j + 1],
-        [j + 2, (5 * j + 3) / 3],
+        [j + 2, (j**_POWER_OF_J + 4 * j + 3) / 3],
         [j + 3, (6 * j**2 + 36 * j + 45) / 15, (j**3 + 9 * j**2 + 23 * j + 15) / 15],
     ]
     r = clamp(r, high=1)
