@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchkernels.command.datasets import read_csv, standardised, terrain
+from torchkernels.command.datasets import read_csv, terrain
 
 from .cells import Cell
 
@@ -62,9 +62,14 @@ def load_data(cell: Cell, folder: Path, device: torch.device) -> Data:
     else:
         x, y, *_ = terrain() if cell.data == "terrain" else read_csv(folder / f"{cell.data}.csv.gz")
         order, count = torch.randperm(len(x)), count or len(x) * 9 // 10
-        x, y = (standardised(part, part)[order] for part in (x, y))
+        x, y = (_standardised(part)[order] for part in (x, y))
     x, y = (part.to(device, getattr(torch, cell.dtype)) for part in (x, y))
     training = [part[:count] for part in (x, y)]
     if cell.batch and cell.work != "acquisition":
         training = [part.unflatten(0, (cell.batch, cell.n)) for part in training]
     return Data(*training, x[-tests:], y[-tests:])
+
+
+def _standardised(values: Tensor) -> Tensor:
+    spread = values.std(0)
+    return (values - values.mean(0)) / torch.where(spread > 0, spread, 1)

@@ -67,7 +67,7 @@ def centred(rows: Tensor, columns: Tensor | None, weight: Tensor) -> tuple[Tenso
     return right if columns is None else (rows - centre) * weight, right
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, factor: float) -> Tensor:
+def add_product(total: Tensor, a: Tensor, b: Tensor, factor: float) -> Tensor:
     """total + factor · a @ b, in the memory of `total`."""
     return total.addmm_(a, b, alpha=factor) if total.dim() == 2 else total.add_(a @ b, alpha=factor)
 
@@ -81,7 +81,7 @@ def _by_gram_matrix(x: Tensor, y: Tensor, weight: Tensor, smooth: bool) -> Dista
     if not math.isfinite(reach):
         return None
     error, tolerance = (3 + x.shape[-1] ** 0.5 / 2) * 2.0**-52 * reach, _GRAM_TOLERANCE[x.dtype]
-    squared = as_dtype(_add_product(left_norms + right_norms.mT, left, right.mT, -2), x.dtype)
+    squared = as_dtype(add_product(left_norms + right_norms.mT, left, right.mT, -2), x.dtype)
     # Out of autograd's sight, so that coincident points keep their curvature.
     values = torch.threshold_(squared.detach() if squared.requires_grad else squared, error, 0.0)
     if smooth and error < tolerance:
@@ -126,7 +126,7 @@ def _pulls_by_differences(scaled: Tensor, cotangent: Tensor, wanted: Wanted, sym
 
 def _pulls_by_gram_matrix(found: Distances, cotangent: Tensor, wanted: Wanted, symmetric: bool) -> list[Any]:
     def pull(own: Tensor, other: Tensor, weights: Tensor) -> Tensor:
-        return _add_product(own * weights.sum(-1, keepdim=True), weights, other, -1)
+        return add_product(own * weights.sum(-1, keepdim=True), weights, other, -1)
 
     rows = columns = spread = None
     if wanted.rows or wanted.weight:

@@ -109,8 +109,3 @@ def read_csv(
             *(f"line {line} (a total)" for line in columns.total_lines),
         ),
     )
-
-
-def standardised(values: Tensor, reference: Tensor) -> Tensor:
-    spread = reference.std(0)
-    return (values - reference.mean(0)) / torch.where(spread > 0, spread, 1)

@@ -113,8 +113,9 @@ def _choose(purpose: Purpose, covariance: Covariance, noise: Tensor, peers: int 
     cholesky = _factorised(purpose, covariance, noise, peers)
     if wanted and cholesky:
         return cholesky
+    members = covariance.batch_shape.numel()
     # Maps and near observations serve one member at a time.
-    members, together = covariance.batch_shape.numel(), _iterating_together(covariance) if training else 1
+    together = _iterating_together(covariance) if training and members > 1 else 1
     if covariance.batch_shape and not 1 < members <= together:
         return _in_runs(partial(_choose, purpose), covariance, noise, peers, together, keep=not training)
     seconds = members * (cost.training_seconds(size, dtype) if training else cost.cholesky_seconds(size))

@@ -8,6 +8,7 @@ never inverted. Everything is float64, since Woodbury's formula cancels as many 
 import torch
 from torch import Tensor
 
+from ...backends.distances import add_product
 from ..accuracy import require_finite
 from ..conjugate_gradients import Breakdown
 from ..covariance import Covariance
@@ -87,7 +88,7 @@ class Preconditioner:
             chances = left.sum_to_size(self.size) / noise.new_empty(self.size).exponential_(generator=self.generator)
             pivots = chances.topk(count).indices
             rows = covariance._getitem(pivots, everything, *[everything] * len(batch_shape)).to_dense().double()
-            block = _less_product(rows, factor[..., pivots].mT, factor)
+            block = add_product(rows, factor[..., pivots].mT, factor, -1)
             corner = block[..., pivots]
             root, failed = torch.linalg.cholesky_ex(corner + jitter[..., pivots].diag_embed())
             failures = int(failed.count_nonzero())
@@ -108,7 +109,3 @@ class Preconditioner:
                 break
             factor, progress = torch.cat([factor, block], -2), advanced
         return factor, progress
-
-
-def _less_product(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return torch.addmm(matrix, left, right, alpha=-1) if matrix.dim() == 2 else matrix - left @ right
